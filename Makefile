@@ -1,0 +1,14 @@
+# `make` builds into build/. VARIANT=asan, tsan or fuzz builds into a folder of its own below it.
+VERSION := 0.1.0
+VARIANT ?=
+BUILD ?= build$(if $(VARIANT),/$(VARIANT))
+PYTHON ?= /usr/bin/python3
+
+.PHONY: all clean
+all: $(BUILD)/tensord $(BUILD)/tensorctl $(BUILD)/libtensord.so
+
+clean:
+	rm -rf build
+
+include mk/compile.mk
+include $(filter-out mk/compile.mk,$(sort $(wildcard mk/*.mk)))

@@ -1,0 +1,124 @@
+#include "common/ranges.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static bool too_many_pieces(struct error *error)
+{
+    return error_set(error, STATUS_INVALID_ARGUMENT, "a range list may have at most %u pieces",
+                     RANGE_LIST_PIECES_MAX);
+}
+
+struct range_list *range_list_new(size_t ranges, size_t indexes, struct error *error)
+{
+    if (ranges > RANGE_LIST_RANGES_MAX) {
+        error_set(error, STATUS_INVALID_ARGUMENT,
+                  "the list has %zu ranges and the limit is %u: use strides or index lists", ranges,
+                  RANGE_LIST_RANGES_MAX);
+        return NULL;
+    }
+    if (indexes > RANGE_LIST_PIECES_MAX) {
+        too_many_pieces(error);
+        return NULL;
+    }
+    struct range_list *list =
+        malloc(sizeof(*list) + ranges * sizeof(struct range) + indexes * sizeof(uint32_t));
+    if (!list) {
+        error_no_memory(error);
+        return NULL;
+    }
+    *list = (struct range_list){.spare_indexes = (uint32_t *)(list->ranges + ranges)};
+    return list;
+}
+
+static bool find_end(const struct range *range, uint64_t *end)
+{
+    uint64_t highest = range->indexes ? 0 : range->count - 1;
+    for (uint64_t i = 0; range->indexes && i < range->count; i++)
+        highest = MAX(highest, range->indexes[i]);
+    return !__builtin_mul_overflow(highest, range->stride, end) &&
+           !__builtin_add_overflow(*end, range->offset, end) &&
+           !__builtin_add_overflow(*end, range->length, end);
+}
+
+bool range_list_add(struct range_list *list, const struct range *range, uint64_t limit,
+                    struct error *error)
+{
+    if (range->count == 0 || range->length == 0)
+        return true;
+    struct range added = *range;
+    uint64_t bytes;
+    uint64_t total;
+    if (__builtin_mul_overflow(range->count, range->length, &bytes) ||
+        __builtin_add_overflow(list->bytes, bytes, &total) || total > INT64_MAX ||
+        !find_end(range, &added.end))
+        return error_set(error, STATUS_OUT_OF_RANGE, "a range's offsets overflow");
+    if (added.end > limit)
+        return error_set(error, STATUS_OUT_OF_RANGE,
+                         "a range ends at byte %" PRIu64 ", past the end at %" PRIu64, added.end,
+                         limit);
+    if (!added.indexes && added.stride == added.length) {
+        added.length = bytes;
+        added.count = 1;
+    }
+    if (added.count > RANGE_LIST_PIECES_MAX - list->pieces)
+        return too_many_pieces(error);
+
+    if (added.indexes) {
+        added.indexes = memcpy(list->spare_indexes, range->indexes, added.count * sizeof(uint32_t));
+        list->spare_indexes += added.count;
+    }
+    added.start = list->bytes;
+    list->ranges[list->count++] = added;
+    list->bytes = total;
+    list->pieces += added.count;
+    list->end = MAX(list->end, added.end);
+    return true;
+}
+
+static bool holds(const struct range_list *list, size_t at, uint64_t position)
+{
+    return at < list->count && list->ranges[at].start <= position &&
+           (at + 1 == list->count || position < list->ranges[at + 1].start);
+}
+
+static size_t find_range(const struct range_list *list, size_t hint, uint64_t position)
+{
+    if (holds(list, hint, position))
+        return hint;
+    if (holds(list, hint + 1, position))
+        return hint + 1;
+    size_t low = 0;
+    for (size_t high = list->count; high - low > 1;) {
+        size_t middle = low + (high - low) / 2;
+        if (list->ranges[middle].start <= position)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static struct piece piece_at(const struct range_list *list, size_t *hint, uint64_t position,
+                             uint64_t limit)
+{
+    AUDIT(position < list->bytes);
+    *hint = find_range(list, *hint, position);
+    const struct range *range = &list->ranges[*hint];
+    uint64_t inside = position - range->start;
+    uint64_t number = range->count == 1 ? 0 : inside / range->length;
+    inside -= number * range->length;
+    uint64_t slot = range->indexes ? range->indexes[number] : number;
+    return (struct piece){range->memory, range->offset + slot * range->stride + inside,
+                          MIN(range->length - inside, limit)};
+}
+
+struct piece range_walk_at(struct range_walk *walk, uint64_t position, uint64_t limit)
+{
+    if (walk->selection) {
+        struct piece chosen = piece_at(walk->selection, &walk->selection_hint, position, limit);
+        position = chosen.offset;
+        limit = chosen.length;
+    }
+    return piece_at(walk->layout, &walk->layout_hint, position, limit);
+}

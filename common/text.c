@@ -1,0 +1,162 @@
+#include "common/text.h"
+
+#include <stdlib.h>
+
+#define DISTANCE_TEXT_MAX 512
+
+static bool is_continuation(uint8_t byte)
+{
+    return (byte & 0xC0) == 0x80;
+}
+
+static uint32_t code_point(const uint8_t *data, size_t size)
+{
+    uint32_t value = size == 1 ? data[0] : data[0] & (0x7FU >> size);
+    for (size_t i = 1; i < size; i++)
+        value = value << 6 | (data[i] & 0x3FU);
+    return value;
+}
+
+size_t utf8_sequence_size(struct bytes text)
+{
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    if (text.size == 0)
+        return 0;
+    uint8_t lead = text.data[0];
+    if (lead < 0x80)
+        return 1;
+    size_t size = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
+    if (lead < 0xC0 || lead > 0xF4 || size > text.size)
+        return 0;
+    for (size_t i = 1; i < size; i++)
+        if (!is_continuation(text.data[i]))
+            return 0;
+    uint32_t value = code_point(text.data, size);
+    bool is_surrogate = value >= 0xD800 && value <= 0xDFFF;
+    return value < smallest[size] || value > 0x10FFFF || is_surrogate ? 0 : size;
+}
+
+static size_t sequence_size_at(struct bytes text, size_t at)
+{
+    return utf8_sequence_size((struct bytes){text.data + at, text.size - at});
+}
+
+bool utf8_is_valid(struct bytes text)
+{
+    for (size_t at = 0, size; at < text.size; at += size) {
+        size = sequence_size_at(text, at);
+        if (size == 0)
+            return false;
+    }
+    return true;
+}
+
+struct bytes utf8_cut(struct bytes text, size_t limit)
+{
+    if (text.size <= limit)
+        return text;
+    size_t size = limit;
+    while (size > 0 && limit - size < 3 && is_continuation(text.data[size]))
+        size--;
+    return (struct bytes){text.data, size};
+}
+
+char *utf8_repair(struct bytes text, size_t *size)
+{
+    static const uint8_t replacement[] = {0xEF, 0xBF, 0xBD};
+    char *copy = malloc((utf8_is_valid(text) ? 1 : sizeof(replacement)) * text.size + 1);
+    if (!copy)
+        return NULL;
+    char *end = copy;
+    for (size_t at = 0; at < text.size;) {
+        size_t valid = sequence_size_at(text, at);
+        end = valid ? mempcpy(end, text.data + at, valid)
+                    : mempcpy(end, replacement, sizeof(replacement));
+        at += MAX(valid, 1);
+    }
+    *end = '\0';
+    if (size)
+        *size = (size_t)(end - copy);
+    return copy;
+}
+
+static bool moves_the_cursor(uint32_t value)
+{
+    return (value >= 0x80 && value <= 0x9F) || (value >= 0x2028 && value <= 0x202E) ||
+           (value >= 0x2066 && value <= 0x2069);
+}
+
+void text_print_escaped(FILE *stream, struct bytes text)
+{
+    for (size_t at = 0; at < text.size;) {
+        size_t size = sequence_size_at(text, at);
+        uint32_t value = code_point(text.data + at, MAX(size, 1));
+        if (value == '\n' || value == '\r' || value == '\t')
+            fputs(value == '\n' ? "\\n" : value == '\r' ? "\\r" : "\\t", stream);
+        else if (size == 0 || value < 0x20 || value == 0x7F)
+            fprintf(stream, "\\x%02x", value);
+        else if (moves_the_cursor(value))
+            fprintf(stream, "\\u%04x", value);
+        else
+            fwrite(text.data + at, 1, size, stream);
+        at += MAX(size, 1);
+    }
+}
+
+unsigned text_distance(struct bytes a, struct bytes b, unsigned limit)
+{
+    if (MAX(a.size, b.size) > DISTANCE_TEXT_MAX ||
+        MAX(a.size, b.size) - MIN(a.size, b.size) > limit)
+        return limit + 1;
+
+    /* Only cells within `limit` of the diagonal can lead to a distance within it. */
+    unsigned rows[3][DISTANCE_TEXT_MAX + 2];
+    for (size_t i = 0; i <= a.size; i++) {
+        unsigned *row = rows[i % 3];
+        const unsigned *above = rows[(i + 2) % 3];
+        const unsigned *two_above = rows[(i + 1) % 3];
+        size_t first = i > limit ? i - limit : 0;
+        size_t last = MIN(b.size, i + limit);
+        for (size_t j = first; j <= last; j++) {
+            if (i == 0 || j == 0) {
+                row[j] = (unsigned)(i + j);
+                continue;
+            }
+            unsigned best = MIN(above[j - 1] + (a.data[i - 1] != b.data[j - 1]), above[j] + 1);
+            if (j > first)
+                best = MIN(best, row[j - 1] + 1);
+            if (i > 1 && j > 1 && a.data[i - 1] == b.data[j - 2] && a.data[i - 2] == b.data[j - 1])
+                best = MIN(best, two_above[j - 2] + 1);
+            row[j] = best;
+        }
+        row[last + 1] = limit + 1;
+    }
+    return MIN(rows[a.size % 3][b.size], limit + 1);
+}
+
+struct short_text text_of_size(uint64_t size)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)size;
+    size_t unit = 0;
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    struct short_text result;
+    snprintf(result.text, sizeof(result.text), "%.4g %s", value, units[unit]);
+    return result;
+}
+
+struct short_text text_of_duration(int64_t nanoseconds)
+{
+    struct short_text result;
+    double value = (double)nanoseconds;
+    if (nanoseconds >= 100 * SECOND)
+        snprintf(result.text, sizeof(result.text), "%.0f s", value / SECOND);
+    else if (nanoseconds >= 999500 * MICROSECOND)
+        snprintf(result.text, sizeof(result.text), "%.3g s", value / SECOND);
+    else if (nanoseconds >= 999500)
+        snprintf(result.text, sizeof(result.text), "%.3g ms", value / MILLISECOND);
+    else
+        snprintf(result.text, sizeof(result.text), "%.3g us", value / MICROSECOND);
+    return result;
+}

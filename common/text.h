@@ -1,0 +1,34 @@
+/* Users' text: checking it, shortening it, and showing it safely. */
+#pragma once
+
+#include "common/util.h"
+
+#include <stdio.h>
+
+/* The length of the valid UTF-8 sequence that `text` starts with, or 0. */
+size_t utf8_sequence_size(struct bytes text);
+
+bool utf8_is_valid(struct bytes text);
+
+/* At most `limit` bytes of `text`, ending between characters. */
+struct bytes utf8_cut(struct bytes text, size_t limit);
+
+/* A terminated copy in which each byte outside a valid sequence is U+FFFD. NULs are kept, so
+ * `size`, which may be NULL, gets the length. The caller frees it. NULL without memory. */
+char *utf8_repair(struct bytes text, size_t *size);
+
+/* Writes text that can neither start a line nor drive a terminal: controls, line separators,
+ * direction overrides and stray bytes appear as \n, \x1b or \u202e. */
+void text_print_escaped(FILE *stream, struct bytes text);
+
+/* Single-character edits from `a` to `b`, counting a swap as one; `limit + 1` if there are more. */
+unsigned text_distance(struct bytes a, struct bytes b, unsigned limit);
+
+/* "1.5 MiB", "812 B". */
+struct short_text {
+    char text[32];
+};
+struct short_text text_of_size(uint64_t size);
+
+/* "1.24 s", "350 ms", "12 us". */
+struct short_text text_of_duration(int64_t nanoseconds);

@@ -1,0 +1,24 @@
+/* What every part of the daemon shares. It outlives them all. */
+#pragma once
+
+#include "daemon/counters.h"
+#include "daemon/settings.h"
+
+#include <sys/time.h>
+
+struct event_base;
+struct workers;
+
+struct context {
+    struct event_base *base; /* only the loop thread touches it */
+    struct workers *workers;
+    const struct settings *settings;
+    uint64_t boot; /* random, not 0, and new at each start */
+    struct counters counters;
+};
+
+static inline struct timeval timeval_of(int64_t duration)
+{
+    int64_t microseconds = (MAX(duration, 0) + MICROSECOND - 1) / MICROSECOND;
+    return (struct timeval){microseconds / 1000000, microseconds % 1000000};
+}

@@ -1,0 +1,30 @@
+/* The daemon's parts, put together on one loop. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/context.h"
+
+#include <jansson.h>
+
+struct daemon;
+
+/* Starts serving when the loop runs. `settings` must outlive the daemon. `socket_fd` is a listening
+ * Unix socket from systemd, or -1 to make one. */
+struct daemon *daemon_new(struct event_base *base, struct settings *settings, int socket_fd,
+                          struct error *error);
+
+struct context *daemon_context(struct daemon *daemon);
+
+/* What `tensorctl status --json` prints. docs/cli.md has the fields. */
+json_t *daemon_status(struct daemon *daemon);
+
+/* Swaps the contents of `next` with the settings in force, or fails and changes nothing. The caller
+ * frees `next` either way. */
+bool daemon_reload(struct daemon *daemon, struct settings *next, struct error *error);
+
+/* Takes no new work, lets transfers finish for timeouts.drain at most, and breaks the loop. A
+ * second call ends the wait. */
+void daemon_stop(struct daemon *daemon);
+
+/* After the loop has ended. Accepts NULL. */
+void daemon_free(struct daemon *daemon);

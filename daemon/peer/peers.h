@@ -1,0 +1,50 @@
+/* Finding, authenticating and watching other daemons. Loop thread only. */
+#pragma once
+
+#include "daemon/context.h"
+#include "daemon/rendezvous/link.h"
+
+#include <jansson.h>
+
+struct peers;
+
+/* Loads the cluster key and listens. With transport = rdma, it fails if no device is usable. */
+struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error);
+
+/* The address that others dial, with the port really bound. */
+const char *peers_address(const struct peers *peers);
+
+/* The route to a name from [peers], host[:port], [v6]:port, or "local" (as is an empty text).
+ * It stays valid until the loop runs again, and after that while a receive uses it. A link is made
+ * if there is none. Nothing calls into rendezvous but for making and binding this route. */
+struct rv_route *peers_route(struct peers *peers, struct bytes peer, struct error *error);
+
+/* Takes the reference to `answer`, which is NULL if there is an error. */
+typedef void peers_answer(void *argument, json_t *answer, const struct error *error);
+
+/* Each calls `done` once, never before it returns, and by `timeout` or peers_stop at the latest.
+ * Ping gives {"peer", "name", "transport", "round_trip_us"}. Doctor gives {"checks": [{"check",
+ * "ok", "detail", "remedy"}]}, about this host, and about the path to `peer` unless it is empty. */
+bool peers_ping(struct peers *peers, struct bytes peer, int64_t timeout, peers_answer *done,
+                void *argument, struct error *error);
+bool peers_doctor(struct peers *peers, struct bytes peer, int64_t timeout, peers_answer *done,
+                  void *argument, struct error *error);
+
+/* Sets "ports" (rdma_ports) and "peers": [{"name", "address", "state", "transport", "encrypted",
+ * "fallback_reason", "error", "rails", "sent_bytes", "received_bytes"}]. A state is "idle",
+ * "connecting", "up" or "down". A peer from [peers] is there even if it was never used. */
+void peers_describe(struct peers *peers, json_t *status);
+
+/* The first half of a reload: takes the keys of `next`, or fails and changes nothing. */
+bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error);
+
+/* The second half, once the context has the new settings. No link is dropped. */
+void peers_reload(struct peers *peers);
+
+/* Stops listening and dialling, flushes, closes every link, and fails every waiting receive.
+ * peers_route fails from then on. Run the loop until peers_are_stopped. */
+void peers_stop(struct peers *peers);
+bool peers_are_stopped(const struct peers *peers);
+
+/* Once stopped, with every receive ended and every memory gone. Accepts NULL. */
+void peers_free(struct peers *peers);

@@ -1,0 +1,113 @@
+#include "daemon/transport/memory.h"
+
+#include "common/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#define HUGE_PAGE_SIZE (2 * MIB)
+
+bool memory_measure(int fd, uint64_t *size, struct error *error)
+{
+    /* Seals before size: until it is sealed, the client can still shrink it. */
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK))
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "the region is not a memfd sealed against shrinking");
+    struct stat file;
+    struct statfs system;
+    if (fstat(fd, &file) < 0 || fstatfs(fd, &system) < 0)
+        return error_set_errno(error, errno, "cannot measure the region");
+    /* Touching a hole punched in hugetlbfs raises SIGBUS once the pool is empty. */
+    if (system.f_type != TMPFS_MAGIC)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "the region is on hugetlbfs: use a plain memfd");
+    if (file.st_size <= 0)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "the region is empty");
+    *size = (uint64_t)file.st_size;
+    return true;
+}
+
+/* The client's huge pages stay huge here only at an address that is aligned like them. */
+static uint8_t *map_aligned(int fd, size_t size)
+{
+    size_t room = size + HUGE_PAGE_SIZE;
+    uint8_t *area = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (area == MAP_FAILED)
+        return NULL;
+    size_t before = -(uintptr_t)area % HUGE_PAGE_SIZE;
+    uint8_t *base = area + before;
+    if (mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        int cause = errno;
+        munmap(area, room);
+        errno = cause;
+        return NULL;
+    }
+    if (before)
+        munmap(area, before);
+    munmap(base + roundup(size, (size_t)getpagesize()), HUGE_PAGE_SIZE - before);
+    madvise(base, size, MADV_DONTDUMP);
+    return base;
+}
+
+struct memory *memory_open(struct context *context, int fd, uint64_t size,
+                           void (*on_unused)(void *owner), void *owner, struct error *error)
+{
+    struct memory *memory = malloc(sizeof(*memory));
+    uint8_t *base = memory ? map_aligned(fd, size) : NULL;
+    if (!base) {
+        error_set_errno(error, errno, "cannot map a region of %s", text_of_size(size).text);
+        free(memory);
+        return NULL;
+    }
+    *memory = (struct memory){
+        .kind = MEMORY_MEMFD,
+        .fd = fd,
+        .size = size,
+        .base = base,
+        .context = context,
+        .references = 1,
+        .on_unused = on_unused,
+        .owner = owner,
+    };
+    return memory;
+}
+
+struct memory *memory_ref(struct memory *memory)
+{
+    memory->references++;
+    return memory;
+}
+
+static void unmap(struct job *job)
+{
+    struct memory *memory = CONTAINER_OF(job, struct memory, teardown);
+    if (memory->registration)
+        memory->registration->undo(memory->registration);
+    munmap(memory->base, memory->size);
+    close(memory->fd);
+}
+
+static void destroy(struct job *job)
+{
+    struct memory *memory = CONTAINER_OF(job, struct memory, teardown);
+    if (memory->registration)
+        memory->registration->destroy(memory->registration);
+    free(memory);
+}
+
+void memory_unref(struct memory *memory)
+{
+    if (--memory->references)
+        return;
+    if (memory->on_unused)
+        memory->on_unused(memory->owner);
+    memory->teardown = (struct job){.run = unmap, .finish = destroy};
+    workers_submit(memory->context->workers, QUEUE_MEMORY, &memory->teardown);
+}

@@ -1,0 +1,43 @@
+/* A client's shared memory, as transports see it. The `memory` of a range points to one.
+ * Loop thread only, but any thread may use the fields that never change while a reference lasts. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/context.h"
+#include "daemon/workers.h"
+
+enum memory_kind {
+    MEMORY_MEMFD,
+};
+
+/* A device's hold on the memory. A transport makes it on first use. */
+struct registration {
+    /* Called once the last reference is gone, before the memory is unmapped. */
+    void (*undo)(struct registration *registration);    /* on a worker */
+    void (*destroy)(struct registration *registration); /* afterwards, on the loop */
+};
+
+struct memory {
+    enum memory_kind kind;
+    int fd;
+    uint64_t size;
+    uint8_t *base;
+    struct registration *registration; /* NULL until a transport sets it */
+
+    struct context *context;
+    size_t references;
+    void (*on_unused)(void *owner);
+    void *owner;
+    struct job teardown;
+};
+
+/* The size of a memfd that is fit for use: sealed against shrinking, and not empty. */
+bool memory_measure(int fd, uint64_t *size, struct error *error);
+
+/* Maps a measured memfd. It takes `fd` only on success. `on_unused`, which may be NULL, is called
+ * with the last unref. */
+struct memory *memory_open(struct context *context, int fd, uint64_t size,
+                           void (*on_unused)(void *owner), void *owner, struct error *error);
+
+struct memory *memory_ref(struct memory *memory);
+void memory_unref(struct memory *memory);

@@ -1,0 +1,47 @@
+/* The RDMA transport, as the rest of the daemon sees it. Loop thread only. */
+#pragma once
+
+#include "daemon/context.h"
+#include "daemon/transport/channel.h"
+
+#include <jansson.h>
+
+struct rdma;
+
+/* Fails only without memory: devices may come and go later. */
+struct rdma *rdma_new(struct context *context, struct error *error);
+
+/* After every channel has closed and every memory is gone. Accepts NULL. */
+void rdma_free(struct rdma *rdma);
+
+/* Whether a channel could be tried now. It looks for devices again if it has none. */
+bool rdma_is_usable(struct rdma *rdma, struct error *why_not);
+
+/* The two ends of a new channel talk through their link's TLS connection until they are ready. */
+struct rdma_setup_events {
+    /* Carries the bytes to the other end's rdma_channel_on_setup, whole and in order. Unlike other
+     * events, this one may be raised from within a call, and its handler only queues. */
+    void (*send_setup)(void *owner, struct bytes message);
+    /* Probes have proved at least one path, both ways. Otherwise `failed` comes, within
+     * timeouts.peer. Messages from the peer are delivered only after this. */
+    void (*ready)(void *owner);
+};
+
+/* Exactly one of the two ends leads. */
+struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct channel_events *events,
+                                 const struct rdma_setup_events *setup, void *owner,
+                                 struct error *error);
+
+void rdma_channel_on_setup(struct channel *channel, struct bytes message);
+
+/* [{"device", "port", "gid_index", "address", "mtu", "peer_device", "peer_address", "peer_mtu",
+ *   "path_mtu"}], one for each rail in use. */
+json_t *rdma_channel_rails(struct channel *channel);
+
+/* [{"device", "port", "state", "link_layer", "address", "gid_index", "mtu", "gbps", "used",
+ *   "reason"}], one for each port of this host; "reason" says why one is left unused. */
+json_t *rdma_ports(struct rdma *rdma);
+
+/* Appends {"check", "ok", "detail", "remedy"} objects to the array: device, permissions, port
+ * state, address, and the locked-memory limit. */
+void rdma_diagnose(struct rdma *rdma, json_t *checks);
