@@ -1,0 +1,69 @@
+/* How a tensorctl command is declared. main.c lists the commands; parsing, --help and the
+ * reporting of errors follow from the declaration. */
+#pragma once
+
+#include "common/error.h"
+
+#define COMMAND_ARGUMENTS_MAX 3
+#define COMMAND_FLAGS_MAX 24
+
+enum exit_code {
+    EXIT_DONE,
+    EXIT_FAILED, /* the operation failed, and the status is named */
+    EXIT_USAGE,
+};
+
+struct flag {
+    const char *name;  /* without the dashes */
+    const char *value; /* what --help calls its value; NULL for a switch */
+    const char *help;
+    char letter; /* a short form, or 0 */
+};
+
+/* The flags of a command, as in `.flags = FLAGS(&json_flag)`. */
+#define FLAGS(...) ((const struct flag *const[]){__VA_ARGS__, NULL})
+
+extern const struct flag json_flag;
+extern const struct flag socket_flag; /* every command takes it, and --help */
+
+/* A parsed command line. Its strings are argv's. */
+struct invocation {
+    const struct command *command;
+    const char *arguments[COMMAND_ARGUMENTS_MAX]; /* NULL for those left out */
+    size_t argument_count;
+    struct {
+        const struct flag *flag;
+        const char *value;
+    } given[COMMAND_FLAGS_MAX];
+    size_t given_count;
+};
+
+struct command {
+    const char *name;
+    const char *arguments; /* for --help, as "MODEL [HANDLE]" */
+    size_t least_arguments;
+    size_t most_arguments;
+    const char *summary; /* one line */
+    const char *details; /* more for --help, in lines that end in a newline; or NULL */
+    const struct flag *const *flags;
+
+    /* Results go to stdout. Unless it returns EXIT_DONE it fills `error`, which main prints. */
+    enum exit_code (*run)(const struct invocation *call, struct error *error);
+};
+
+/* The flag's value: "" for a switch, and NULL if it was not given. */
+const char *flag_value(const struct invocation *call, const struct flag *flag);
+
+static inline bool flag_is_set(const struct invocation *call, const struct flag *flag)
+{
+    return flag_value(call, flag) != NULL;
+}
+
+/* Fills `error` and returns EXIT_USAGE. */
+PRINTF_LIKE(2) enum exit_code usage_error(struct error *error, const char *format, ...);
+
+/* A decimal number within the bounds. `what` names it in the message, as "--step" or "HANDLE". */
+bool parse_integer(const char *text, const char *what, int64_t least, int64_t most, int64_t *value,
+                   struct error *error);
+
+extern const struct command symbolize_command;

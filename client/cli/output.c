@@ -1,0 +1,64 @@
+#include "client/cli/output.h"
+
+#include "common/text.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+bool print_json(json_t *value, struct error *error)
+{
+    if (!value)
+        return error_no_memory(error);
+
+    /* JSON leaves C1 controls and direction overrides as they are, which a terminal would obey. */
+    size_t style = isatty(STDOUT_FILENO) ? JSON_INDENT(2) | JSON_ENSURE_ASCII : 0;
+    bool printed =
+        json_dumpf(value, stdout, style | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) == 0 &&
+        putchar('\n') != EOF;
+    if (!printed)
+        error_set_errno(error, errno, "cannot write to standard output");
+    json_decref(value);
+    return printed;
+}
+
+void print_line(FILE *stream, const char *format, ...)
+{
+    char *line = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int size = vasprintf(&line, format, arguments);
+    va_end(arguments);
+
+    text_print_escaped(stream, bytes_of_string(size < 0 ? "(out of memory)" : line));
+    fputc('\n', stream);
+    if (size >= 0)
+        free(line);
+}
+
+void print_lines(FILE *stream, const char *text)
+{
+    while (*text) {
+        size_t size = strcspn(text, "\n");
+        text_print_escaped(stream, (struct bytes){(const uint8_t *)text, size});
+        fputc('\n', stream);
+        text += size + (text[size] == '\n');
+    }
+}
+
+const char *member_text(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+double member_number(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
+long long member_integer(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}

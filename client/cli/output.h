@@ -1,0 +1,21 @@
+/* Printing. Whatever came from a daemon, a peer or a file goes through here, so it stays text. */
+#pragma once
+
+#include "common/error.h"
+#include "common/json.h"
+
+#include <stdio.h>
+
+/* Prints `value` to stdout and drops the reference. A NULL value is a lack of memory. */
+bool print_json(json_t *value, struct error *error);
+
+/* Formats, escapes the result, and ends the line. */
+PRINTF_LIKE(2) void print_line(FILE *stream, const char *format, ...);
+
+/* Escapes each line of a text whose line breaks are to be trusted, such as a report. */
+void print_lines(FILE *stream, const char *text);
+
+/* A member of an object: "" or 0 where it is absent or of another type. */
+const char *member_text(const json_t *object, const char *key);
+double member_number(const json_t *object, const char *key);
+long long member_integer(const json_t *object, const char *key);
