@@ -1,0 +1,29 @@
+/* Makes settings from, in rising rank: defaults, RDMA_* variables, the file, and --set. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/settings.h"
+
+#include <stdio.h>
+
+struct config_source {
+    const char *file;             /* or NULL */
+    const char *const *overrides; /* "SECTION.KEY=VALUE" */
+    size_t override_count;
+};
+
+/* Free the result with config_free. On failure there is nothing to free, and `error` names the
+ * file and line, the override or the variable. A zeroed source gives the defaults. */
+bool config_load(const struct config_source *source, struct settings *settings,
+                 struct error *error);
+
+/* Gives `next` the current value of each key that only a restart can change, and logs a warning for
+ * those that differed. Fails only without memory. */
+bool config_keep_restart_keys(struct settings *next, const struct settings *current,
+                              struct error *error);
+
+/* Writes a file that loads as the same settings. */
+void config_print(FILE *stream, const struct settings *settings);
+
+/* Frees the contents, and leaves zeros. */
+void config_free(struct settings *settings);
