@@ -1,0 +1,612 @@
+/* libtensord: publish and receive tensors through this host's tensord. docs/c-api.md is the guide.
+ *
+ * Failure.  A call that can fail returns a status. Its last argument may be NULL; otherwise a
+ *           failure puts an error there, which the caller frees, and a success leaves it alone.
+ * Threads.  Any thread may make any call at any time, but must not use what another is freeing.
+ *           The library installs no signal handler, prints nothing and never exits. It makes
+ *           progress only inside calls; a thread of its own lives only during a large copy.
+ * Fork.     In a child, an inherited client's calls fail with FAILED_PRECONDITION, and freeing
+ *           what was inherited is harmless. Connect again there.
+ * Restart.  If the daemon dies, operations in progress fail with UNAVAILABLE once it can no longer
+ *           touch their buffers. The next call connects again; blocks and sites stay usable.
+ * Growth.   Options begin with their size, and zero is every field's default. Structs that the
+ *           library returns by pointer may gain fields at their end. The others never change.
+ * Time.     Durations are nanoseconds. */
+#ifndef TENSORD_H
+#define TENSORD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TENSORD_SECOND INT64_C(1000000000)
+#define TENSORD_FOREVER INT64_MAX
+#define TENSORD_NAME_MAX 512
+#define TENSORD_DIMS_MAX 32
+#define TENSORD_USER_DATA_MAX 4096
+
+typedef struct tensord_client tensord_client; /* a connection, and its memory */
+typedef struct tensord_op tensord_op;         /* one operation, and later its result */
+typedef struct tensord_block tensord_block;   /* shared memory */
+typedef struct tensord_group tensord_group;   /* the contents list of one published group */
+typedef struct tensord_error tensord_error;
+
+/* The library's version, as "1.2.3". */
+const char *tensord_version(void);
+
+/* ---- Errors ---- */
+
+/* gRPC's codes. */
+typedef enum tensord_status {
+    TENSORD_OK,
+    TENSORD_CANCELLED,
+    TENSORD_UNKNOWN,
+    TENSORD_INVALID_ARGUMENT,
+    TENSORD_DEADLINE_EXCEEDED,
+    TENSORD_NOT_FOUND,
+    TENSORD_ALREADY_EXISTS,
+    TENSORD_PERMISSION_DENIED,
+    TENSORD_RESOURCE_EXHAUSTED,
+    TENSORD_FAILED_PRECONDITION,
+    TENSORD_ABORTED,
+    TENSORD_OUT_OF_RANGE,
+    TENSORD_UNIMPLEMENTED,
+    TENSORD_INTERNAL,
+    TENSORD_UNAVAILABLE,
+    TENSORD_DATA_LOSS,
+    TENSORD_UNAUTHENTICATED,
+} tensord_status;
+
+const char *tensord_status_name(tensord_status status); /* "NOT_FOUND" */
+
+/* The strings are UTF-8 and live as long as the error. The message may quote other people's text.
+ * The report is the daemon's account of a failed transfer, with both call stacks, as its log has
+ * it. Both forms of it are "" where there is none. */
+tensord_status tensord_error_status(const tensord_error *error);
+const char *tensord_error_message(const tensord_error *error);
+const char *tensord_error_report(const tensord_error *error);
+const char *tensord_error_json(const tensord_error *error);
+void tensord_error_free(tensord_error *error); /* accepts NULL, as every *_free does */
+
+/* ---- Element types ---- */
+
+/* TensorFlow's numbers. tensord_dtype_by_name knows the rarer types too. */
+enum {
+    TENSORD_FLOAT32 = 1,
+    TENSORD_FLOAT64 = 2,
+    TENSORD_INT32 = 3,
+    TENSORD_UINT8 = 4,
+    TENSORD_INT16 = 5,
+    TENSORD_INT8 = 6,
+    TENSORD_STRING = 7,
+    TENSORD_COMPLEX64 = 8,
+    TENSORD_INT64 = 9,
+    TENSORD_BOOL = 10,
+    TENSORD_BFLOAT16 = 14,
+    TENSORD_UINT16 = 17,
+    TENSORD_COMPLEX128 = 18,
+    TENSORD_FLOAT16 = 19,
+    TENSORD_UINT32 = 22,
+    TENSORD_UINT64 = 23,
+    TENSORD_FLOAT8_E5M2 = 24,
+    TENSORD_FLOAT8_E4M3FN = 25,
+};
+
+const char *tensord_dtype_name(uint32_t dtype);   /* "bfloat16", or NULL */
+uint32_t tensord_dtype_by_name(const char *name); /* 0 if there is none */
+unsigned tensord_dtype_bits(uint32_t dtype);      /* 0 for strings and unknown types */
+
+/* ---- Connecting ---- */
+
+/* A pointer to options in C: TENSORD_OPTIONS(receive, .peer = "node1", .name = "x"). */
+#define TENSORD_OPTIONS(kind, ...)                                                       \
+    (&(struct tensord_##kind##_options){.size = sizeof(struct tensord_##kind##_options), \
+                                        __VA_ARGS__})
+
+struct tensord_connect_options {
+    size_t size;
+    const char *socket;  /* default: $TENSORD_SOCKET, else the user's daemon, else the system's */
+    const char *process; /* this process's name in reports; default: the program's */
+    const char *space;   /* the namespace of calls that name none; default: the user's */
+    int64_t timeout_ns;  /* for the daemon's greeting; default 10 s */
+    uint64_t idle_bytes; /* how much unused memory to keep for reuse; default 4 GiB */
+};
+
+/* `options` may be NULL. */
+tensord_status tensord_connect(const struct tensord_connect_options *options,
+                               tensord_client **client, tensord_error **error);
+
+/* Cancels what is in progress and waits until its buffers are quiet. What was published stays.
+ * Other threads' waits return. Operations, blocks and groups stay valid until they are freed, and
+ * while one of them is, calls on `client` fail cleanly. Accepts NULL. */
+void tensord_close(tensord_client *client);
+
+struct tensord_daemon_info {
+    uint64_t boot; /* changes when the daemon restarts */
+    char host[256];
+    char address[320]; /* what other hosts dial */
+    char user[256];    /* the user's own namespace */
+    char socket[112];
+};
+
+/* What the daemon said when it last greeted this client. */
+void tensord_daemon_info(tensord_client *client, struct tensord_daemon_info *info);
+
+/* ---- Shared memory ---- */
+
+/* Memory that the daemon reads and writes in place, aligned to 64 bytes, with undefined contents.
+ * Other calls recognise it by its address, and keep the block alive while they use it. */
+tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
+                             tensord_error **error);
+
+/* Makes a block of the caller's own memfd, which must be sealed with F_SEAL_SHRINK. The caller
+ * keeps `fd`. `mapping` is the caller's shared mapping of all of it, which must outlive the block's
+ * use, or NULL to have one made. Freeing the block detaches it. */
+tensord_status tensord_attach(tensord_client *client, int fd, void *mapping, tensord_block **block,
+                              tensord_error **error);
+
+void *tensord_block_data(const tensord_block *block);
+size_t tensord_block_size(const tensord_block *block);
+
+/* Blocks count references: each tensord_block_ref needs one more tensord_block_free. */
+tensord_block *tensord_block_ref(tensord_block *block);
+void tensord_block_free(tensord_block *block);
+
+/* A reference to the whole region that `block` was carved from, as for pinning it for a GPU. It
+ * keeps the region mapped at its address, and keeps none of the region's blocks from reuse. */
+tensord_block *tensord_block_region(tensord_block *block);
+
+/* Whether these bytes lie in one block of `client`, and so can be lent or received in place. */
+bool tensord_is_shared(tensord_client *client, const void *data, size_t size);
+
+/* Gives every unused region back to the system now. */
+void tensord_trim(tensord_client *client);
+
+struct tensord_memory_info {
+    uint64_t regions;      /* now */
+    uint64_t region_bytes; /* their size */
+    uint64_t used_bytes;   /* in blocks, snapshots that are still published included */
+    uint64_t regions_made; /* ever */
+};
+void tensord_memory_info(tensord_client *client, struct tensord_memory_info *info);
+
+/* ---- Ranges and slices ---- */
+
+/* `count` pieces of `length` bytes. Piece i is at base + offset + stride * i, or with `indexes` at
+ * base + offset + stride * indexes[i]. Without `indexes`, a count of 0 means 1. A list's pieces,
+ * one after another, are the tensor's bytes. In a selection `base` is NULL, and offsets are in the
+ * published bytes. */
+struct tensord_range {
+    void *base;
+    uint64_t offset;
+    uint64_t length;
+    uint64_t count;
+    uint64_t stride;
+    const uint32_t *indexes;
+};
+
+/* Elements start <= i < stop along one dimension. */
+struct tensord_slice {
+    uint64_t dim;
+    uint64_t start;
+    uint64_t stop;
+};
+
+/* The ranges that hold a slice of a row-major tensor, with at most one entry of `slices` for each
+ * dimension. With `base` NULL they are a selection; otherwise they name that part of a tensor at
+ * `base`. The caller frees *ranges with free(). */
+tensord_status tensord_slice_ranges(uint32_t dtype, const uint64_t *dims, size_t rank,
+                                    const struct tensord_slice *slices, size_t slice_count,
+                                    void *base, struct tensord_range **ranges, size_t *range_count,
+                                    tensord_error **error);
+
+/* ---- Call sites ---- */
+
+/* Where a call came from. All zeros: the C caller's file and line, inside its thread's scopes. */
+struct tensord_site {
+    uint32_t table;
+    int64_t handle;
+};
+
+/* Any string may be NULL. */
+struct tensord_frame {
+    const char *file;
+    const char *function;
+    const char *source;          /* the text of `line`, and of following lines if wanted */
+    const char *module_class;    /* the module whose method this frame runs, as "Attention", */
+    const char *module_instance; /* and its name in its parent, as "attn" */
+    uint32_t line;
+    uint32_t start; /* the bytes of `source` to underline; both 0: all of it */
+    uint32_t end;
+};
+
+/* A site for a stack, outermost frame first. The first use of a stack sends it to the daemon,
+ * without waiting; a repeat costs a lookup. A site is valid for as long as its client. */
+tensord_status tensord_intern_stack(tensord_client *client, const struct tensord_frame *frames,
+                                    size_t count, struct tensord_site *site, tensord_error **error);
+
+/* Registers a PyTorch archive, from `fd` or, if that is -1, from bytes; the caller keeps both.
+ * Its handles are then sites: {*table, handle}. Waits for the daemon to read it. */
+tensord_status tensord_add_archive(tensord_client *client, int fd, const void *data, size_t size,
+                                   uint32_t *table, tensord_error **error);
+
+/* Until the matching pop, this thread's calls are reported as made inside module `name`, of class
+ * `kind` (may be NULL), entered at the line of the push. The strings are copied. */
+#define tensord_scope_push(...) tensord_scope_push_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_scope_push_at(const char *file, int line, const char *function,
+                                     tensord_client *client, const char *name, const char *kind,
+                                     tensord_error **error);
+void tensord_scope_pop(tensord_client *client);
+
+/* The first three arguments of each *_at function, which the macro of the same name supplies.
+ * The strings must never change or go away. Bindings pass NULL, 0, NULL, and set `site`. */
+#define TENSORD_HERE __FILE__, __LINE__, __func__
+
+/* ---- Operations ----
+ *
+ * Each takes (client, options, op, error), and by default blocks until it has ended, signals or
+ * not. With TENSORD_ASYNC it returns once started, and the status is only that of starting.
+ *
+ * `op` may be NULL. Otherwise a call that returns TENSORD_OK sets *op, which the caller frees, and
+ * any other sets it to NULL. Options, and all that they point to, are read during the call; only
+ * lent memory and a receive's destination are used later. */
+
+enum {
+    TENSORD_ASYNC = 1 << 0,
+    TENSORD_NOTIFY = 1 << 1, /* ASYNC, and tensord_poll reports its end */
+    TENSORD_MORE = 1 << 2,   /* ASYNC, and may wait for the next call, wait, poll or flush, so that
+                                many operations share one write */
+
+    TENSORD_CHECKSUM = 1 << 3, /* publish: readers verify the bytes; receive: verify them anyway */
+
+    /* Publish. */
+    TENSORD_LEND = 1 << 4, /* no copy: leave the shared memory unchanged until its release */
+    TENSORD_HAND_OVER =
+        1 << 5,             /* no copy and no release: the caller never writes the block again */
+    TENSORD_KEEP = 1 << 6,  /* for any number of readers, until dropped or expired */
+    TENSORD_DEAD = 1 << 7,  /* this step has no value */
+    TENSORD_GROUP = 1 << 8, /* publish `items` as one */
+
+    /* Receive. */
+    TENSORD_NEWEST = 1 << 9,         /* the highest step at or after `step` */
+    TENSORD_NO_WAIT = 1 << 10,       /* NOT_FOUND instead of waiting for the publish */
+    TENSORD_FAIL_FAST = 1 << 11,     /* UNAVAILABLE as soon as the peer cannot be reached */
+    TENSORD_CONFIRM_LATER = 1 << 12, /* the reader counts only after tensord_finish */
+    TENSORD_MAY_ALLOCATE = 1 << 13,  /* if the destination is too small, use a new block instead */
+
+    /* Fail and remove. */
+    TENSORD_PREFIX = 1 << 14,    /* `name` is a prefix: this makes them abort and clear */
+    TENSORD_ALL_STEPS = 1 << 15, /* remove: every step of `name` */
+};
+
+/* How the options of every operation begin. */
+#define TENSORD_COMMON_OPTIONS                            \
+    size_t size;                                          \
+    uint64_t flags;                                       \
+    uint64_t tag; /* the caller's own, for its events */  \
+    struct tensord_site site;                             \
+    const char *space; /* the namespace; NULL: default */ \
+    const char *name;                                     \
+    int64_t step
+
+/* One tensor of a group, to publish. Items with the same `data` and size are tied: they move once.
+ */
+struct tensord_item {
+    const char *name;
+    uint32_t dtype;
+    uint32_t rank;
+    const uint64_t *dims;
+    const void *data;                   /* row-major, */
+    const struct tensord_range *ranges; /* or in pieces */
+    size_t range_count;
+    uint64_t bytes; /* needed only for strings */
+    bool copy;      /* take a snapshot of this one even if the group is lent or handed over */
+};
+
+struct tensord_publish_options {
+    TENSORD_COMMON_OPTIONS;
+    uint32_t dtype;
+    uint32_t rank;
+    const uint64_t *dims;
+    const void *data;                   /* row-major, in any memory unless it is lent, */
+    const struct tensord_range *ranges; /* or in pieces */
+    size_t range_count;
+    uint64_t bytes; /* the size of `data`: needed for strings, and otherwise checked if not 0 */
+
+    uint32_t readers;   /* default 1 */
+    uint32_t keep_last; /* if not 0, all but this many highest steps of the name are dropped */
+    int64_t ttl_ns;     /* default: the daemon's */
+    const void *user_data;
+    size_t user_data_size; /* up to TENSORD_USER_DATA_MAX; for a group, 32 less */
+
+    /* With TENSORD_GROUP, in place of dtype to bytes. */
+    const struct tensord_item *items;
+    size_t item_count;
+    const void *metadata; /* anything about the group, of any size */
+    size_t metadata_size;
+};
+
+/* Puts a tensor in this host's table, where it outlives its publisher. Unless it is lent or handed
+ * over it is copied before the call returns, even with TENSORD_ASYNC. */
+#define tensord_publish(...) tensord_publish_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_publish_at(const char *file, int line, const char *function,
+                                  tensord_client *client,
+                                  const struct tensord_publish_options *options, tensord_op **op,
+                                  tensord_error **error);
+
+typedef enum tensord_mode {
+    TENSORD_READ,    /* moves the bytes, and counts as one reader */
+    TENSORD_PEEK,    /* moves the bytes, and does not count */
+    TENSORD_STAT,    /* only the dtype, shape and user data */
+    TENSORD_DECLINE, /* counts as one reader, and moves nothing */
+    TENSORD_RENEW,   /* sets the time to live to `ttl_ns` */
+    TENSORD_MAP,     /* same host and user: the publisher's own memory, read-only. It counts as one
+                        reader when the operation and its block have both been freed */
+    TENSORD_OPEN,    /* STAT, and for a group also fetches its contents: see tensord_op_group */
+} tensord_mode;
+
+/* One tensor of a group, or a slice of it, to read. */
+struct tensord_part {
+    const char *name;
+    const struct tensord_slice *slices;
+    size_t slice_count;
+    void *data;                         /* where it goes: here, with room for exactly `bytes`, */
+    const struct tensord_range *ranges; /* or in these pieces, or with neither in a new block */
+    size_t range_count;
+    uint64_t bytes;
+};
+
+struct tensord_receive_options {
+    TENSORD_COMMON_OPTIONS;
+    const char *peer;      /* a name from [peers], host[:port] or [v6]:port; default "local" */
+    const char *reference; /* in place of peer, space, name and step */
+    tensord_mode mode;
+    int64_t timeout_ns; /* default: the daemon's */
+    int64_t ttl_ns;     /* for TENSORD_RENEW */
+
+    /* The destination, filled from its start; it may be larger than needed. With none, the result
+     * is in a new block. Shared memory is written in place, and other memory through a copy. */
+    void *data;
+    uint64_t bytes;
+    const struct tensord_range *ranges;
+    size_t range_count;
+
+    /* If dtype is not 0, a whole tensor of any other dtype or shape fails, and stays published. */
+    uint32_t dtype;
+    uint32_t rank;
+    const uint64_t *dims;
+
+    const struct tensord_range *selection; /* not NULL: only these of the published bytes */
+    size_t selection_count;
+
+    /* Reads from an opened group, in place of the key, the destination and the selection. With
+     * `parts` NULL, every tensor goes into one new block. However many parts, it is one reader. */
+    tensord_group *group;
+    const struct tensord_part *parts;
+    size_t part_count;
+};
+
+/* Asks for a tensor, and waits for its publish until the timeout. Once it has ended, in any way,
+ * nothing writes to its destination; after a failure the contents are undefined. */
+#define tensord_receive(...) tensord_receive_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_receive_at(const char *file, int line, const char *function,
+                                  tensord_client *client,
+                                  const struct tensord_receive_options *options, tensord_op **op,
+                                  tensord_error **error);
+
+struct tensord_fail_options {
+    TENSORD_COMMON_OPTIONS;
+    tensord_status code;
+    const char *message;
+    int64_t ttl_ns;
+};
+
+/* Answers present and future readers of a key with a status and this call's stack. With
+ * TENSORD_PREFIX it aborts the step of every name under a prefix, and frees those tensors. */
+#define tensord_fail(...) tensord_fail_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_fail_at(const char *file, int line, const char *function,
+                               tensord_client *client, const struct tensord_fail_options *options,
+                               tensord_op **op, tensord_error **error);
+
+struct tensord_key_options {
+    TENSORD_COMMON_OPTIONS;
+};
+
+/* Drops a key, or with TENSORD_ALL_STEPS a name. With TENSORD_PREFIX it clears: forgets every
+ * tensor and failure under a prefix at all steps. The result has the count. */
+#define tensord_remove(...) tensord_remove_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_remove_at(const char *file, int line, const char *function,
+                                 tensord_client *client, const struct tensord_key_options *options,
+                                 tensord_op **op, tensord_error **error);
+
+/* Says that this process will publish under the prefix `name` at `step`. It stands until
+ * tensord_finish. If the process dies or frees `op` first, readers fail at once. */
+#define tensord_promise(...) tensord_promise_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_promise_at(const char *file, int line, const char *function,
+                                  tensord_client *client, const struct tensord_key_options *options,
+                                  tensord_op **op, tensord_error **error);
+
+/* Ends `target`, a promise or a receive with TENSORD_CONFIRM_LATER. The code TENSORD_OK keeps the
+ * promise or confirms the delivery. Any other fails the promise's readers with this call's stack,
+ * or leaves the tensor for another reader. The key in `options`, which may be NULL, is ignored. */
+#define tensord_finish(...) tensord_finish_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_finish_at(const char *file, int line, const char *function,
+                                 tensord_op *target, const struct tensord_fail_options *options,
+                                 tensord_op **op, tensord_error **error);
+
+struct tensord_query_options {
+    TENSORD_COMMON_OPTIONS;
+    /* "status", "failures" or "waits"; "ping" or "doctor", with a peer as the argument; or "list",
+     * for a page of the keys under the prefix `name`, with the last page's "next" as argument. */
+    const char *topic;
+    const char *argument;
+    int64_t timeout_ns;
+};
+
+/* The result has JSON text. */
+tensord_status tensord_query(tensord_client *client, const struct tensord_query_options *options,
+                             tensord_op **op, tensord_error **error);
+
+/* ---- Waiting ---- */
+
+typedef enum tensord_wait_result {
+    TENSORD_READY,
+    TENSORD_TIMED_OUT,
+    TENSORD_INTERRUPTED, /* a signal handler ran on this thread */
+} tensord_wait_result;
+
+/* Waits until `op` has ended. A timeout of 0 only looks. Giving up does not cancel. */
+tensord_wait_result tensord_wait(tensord_op *op, int64_t timeout_ns);
+
+/* The same, until nothing reads a lent publish's memory any more. */
+tensord_wait_result tensord_wait_released(tensord_op *op, int64_t timeout_ns);
+
+/* Asks that a receive end now. It still has to be waited for, and may yet succeed. Other
+ * operations, and those that have ended, are not affected. */
+void tensord_cancel(tensord_op *op);
+
+typedef enum tensord_event_kind {
+    TENSORD_EVENT_DONE,
+    TENSORD_EVENT_RELEASED, /* follows DONE, once, for a lent publish that succeeded */
+} tensord_event_kind;
+
+struct tensord_event {
+    uint64_t tag;
+    tensord_op *op; /* the caller's handle, not a new one; NULL if it took none */
+    tensord_event_kind kind;
+    tensord_status status;
+};
+
+/* Collects up to `capacity` events of operations started with TENSORD_NOTIFY, waiting for the
+ * first. Returns 0 after a timeout, a signal, tensord_wake or tensord_close. */
+size_t tensord_poll(tensord_client *client, struct tensord_event *events, size_t capacity,
+                    int64_t timeout_ns);
+
+/* Makes one tensord_poll return, the present one or else the next. */
+void tensord_wake(tensord_client *client);
+
+/* A descriptor that is readable when tensord_poll with a timeout of 0 has work, which may bring no
+ * event. It is the same across reconnections, and the client owns it. -1 if none can be made. */
+int tensord_fd(tensord_client *client);
+
+/* Sends what TENSORD_MORE has held back. */
+void tensord_flush(tensord_client *client);
+
+/* ---- Results ---- */
+
+typedef enum tensord_release {
+    TENSORD_NOT_RELEASED,
+    TENSORD_RELEASE_READ,
+    TENSORD_RELEASE_DECLINED,
+    TENSORD_RELEASE_EXPIRED,
+    TENSORD_RELEASE_DROPPED,
+    TENSORD_RELEASE_STOPPED, /* the daemon stopped or died with the tensor unread */
+    TENSORD_RELEASE_FAILED,  /* it was never published */
+    TENSORD_RELEASE_UNKNOWN, /* the client closed first: the memory may still be read */
+} tensord_release;
+
+struct tensord_tensor {
+    const char *name; /* in a group; otherwise NULL */
+    uint32_t dtype;
+    uint32_t rank;
+    const uint64_t *dims;
+    uint64_t bytes;
+    void *data;      /* where the received bytes are; NULL if none, or if they are in pieces */
+    uint64_t offset; /* in a group: where it is in the published bytes; tied tensors share one */
+};
+
+struct tensord_result {
+    const struct tensord_tensor *tensor; /* dtype, dims and bytes are the whole tensor's */
+    uint64_t received;                   /* bytes */
+    int64_t step;
+    bool dead;
+    bool is_group; /* `tensor` is then the group's uint8 payload */
+    const void *user_data;
+    size_t user_data_size;
+    const struct tensord_range *mapped; /* TENSORD_MAP: the pieces */
+    size_t mapped_count;
+    uint64_t count;   /* of keys removed, or of parts read */
+    const char *json; /* a query's answer */
+};
+
+/* Whether `op` is known to have ended. This does no I/O: tensord_wait does. */
+bool tensord_op_done(const tensord_op *op);
+
+/* How it ended; FAILED_PRECONDITION if it has not. */
+tensord_status tensord_op_status(const tensord_op *op, tensord_error **error);
+
+/* NULL unless it succeeded. All that these return lives as long as `op`. */
+const struct tensord_result *tensord_op_result(const tensord_op *op);
+
+/* What a read from a group gave for one part, with the slice's shape. NULL past the last. */
+const struct tensord_tensor *tensord_op_part(const tensord_op *op, size_t position);
+
+/* The block that the library made for a receive, or NULL. tensord_block_ref keeps it longer. */
+tensord_block *tensord_op_block(const tensord_op *op);
+
+/* Printable text that names exactly this publication from any host: for a publish, and for a
+ * receive that was by reference, for the newest step, or not TENSORD_READ. Otherwise NULL. */
+const char *tensord_op_reference(tensord_op *op);
+
+tensord_release tensord_op_release(const tensord_op *op);
+
+/* Forgets `op` and its events not yet collected. A receive in progress is cancelled; blocks that it
+ * may still write are not reused until it ends, and other memory is not written again. */
+void tensord_op_free(tensord_op *op);
+
+/* ---- References ---- */
+
+struct tensord_reference {
+    uint64_t boot;
+    uint64_t publication;
+    int64_t step;
+    char address[320];
+    char space[256];
+    char name[TENSORD_NAME_MAX + 1];
+};
+
+tensord_status tensord_reference_parse(const char *text, struct tensord_reference *reference,
+                                       tensord_error **error);
+
+/* ---- Groups ---- */
+
+/* The contents of the group that `op` opened, or received or mapped whole. The caller frees it.
+ * After a whole receive, a tensor's bytes are at its `offset` from the result's data. After
+ * TENSORD_OPEN, tensord_receive can read from it, and gets that publication or fails. */
+tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_error **error);
+
+/* Tensors are in the publisher's order. What these return lives as long as the group. */
+size_t tensord_group_count(const tensord_group *group);
+const struct tensord_tensor *tensord_group_at(const tensord_group *group, size_t position);
+const struct tensord_tensor *tensord_group_find(const tensord_group *group, const char *name);
+const void *tensord_group_metadata(const tensord_group *group, size_t *size);
+
+/* Equal for groups with the same names, dtypes, shapes, ties and metadata: a key for caches. */
+uint64_t tensord_group_hash(const tensord_group *group);
+void tensord_group_free(tensord_group *group);
+
+/* ---- String tensors: their bytes are a serialised TensorProto ---- */
+
+struct tensord_string {
+    const char *data; /* not terminated */
+    size_t size;
+};
+
+/* Encodes one string for each element of the shape, if that fits in `capacity`. Returns the size
+ * either way, or 0 for a shape that is not valid. */
+size_t tensord_strings_encode(const uint64_t *dims, size_t rank,
+                              const struct tensord_string *strings, void *output, size_t capacity);
+
+/* Finds exactly `count` strings, which point into `data`. */
+tensord_status tensord_strings_decode(const void *data, size_t size, struct tensord_string *strings,
+                                      size_t count, tensord_error **error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
