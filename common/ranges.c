@@ -76,6 +76,17 @@ bool range_list_add(struct range_list *list, const struct range *range, uint64_t
     return true;
 }
 
+struct range_list *range_list_copy(const struct range_list *list, struct error *error)
+{
+    size_t indexes = 0;
+    for (size_t i = 0; i < list->count; i++)
+        indexes += list->ranges[i].indexes ? list->ranges[i].count : 0;
+    struct range_list *copy = range_list_new(list->count, indexes, error);
+    for (size_t i = 0; copy && i < list->count; i++)
+        range_list_add(copy, &list->ranges[i], UINT64_MAX, error);
+    return copy;
+}
+
 static bool holds(const struct range_list *list, size_t at, uint64_t position)
 {
     return at < list->count && list->ranges[at].start <= position &&

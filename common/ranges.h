@@ -38,6 +38,14 @@ struct range_list *range_list_new(size_t ranges, size_t indexes, struct error *e
 bool range_list_add(struct range_list *list, const struct range *range, uint64_t limit,
                     struct error *error);
 
+struct range_list *range_list_copy(const struct range_list *list, struct error *error);
+
+/* The memory that the list itself takes. 0 for NULL. */
+static inline size_t range_list_footprint(const struct range_list *list)
+{
+    return list ? (size_t)((const char *)list->spare_indexes - (const char *)list) : 0;
+}
+
 struct piece {
     void *memory;
     uint64_t offset;

@@ -1,0 +1,147 @@
+/* What a sender says to a request: content, META_DATA_UPDATE or ERROR_STATUS. */
+#include "daemon/rendezvous/serve.h"
+
+static uint64_t bytes_to_send(const struct serve *serve)
+{
+    const struct tensor_meta *meta = &serve->publication->meta;
+    return serve->selection && !meta->dead ? serve->selection->bytes : meta->bytes;
+}
+
+static bool wants_checksum(const struct serve *serve)
+{
+    return mode_moves_bytes(serve->options.mode) && bytes_to_send(serve) &&
+           (serve->options.checksum || serve->publication->has_checksum);
+}
+
+/* Whether the reader needs more than the content, which only META_DATA_UPDATE can tell it. */
+static bool has_details(const struct serve *serve)
+{
+    return serve->publication->user_data.size || wants_checksum(serve) || serve->options.newest ||
+           serve->options.mode != MODE_READ;
+}
+
+static void finish_digest(struct digest *digest)
+{
+    struct serve *serve = CONTAINER_OF(digest, struct serve, digest);
+    serve->work = SERVE_IDLE;
+    serve->has_digest = true;
+    serve_advance(serve);
+}
+
+/* Sets has_digest if the checksum is there on return. */
+static bool start_digest(struct serve *serve, struct error *error)
+{
+    const struct publication *publication = serve->publication;
+    serve->digest = (struct digest){
+        .source = {.layout = publication->ranges, .selection = serve->selection},
+        .bytes = bytes_to_send(serve),
+        .value = publication->checksum,
+        .finish = finish_digest,
+    };
+    enum digest_start start = publication->has_checksum && !serve->selection
+                                  ? DIGEST_READY
+                                  : serve->rv->io->digest(serve->rv->host, &serve->digest);
+    serve->has_digest = start == DIGEST_READY;
+    if (start == DIGEST_PENDING)
+        serve->work = SERVE_DIGESTING;
+    return start != DIGEST_NO_MEMORY || error_no_memory(error);
+}
+
+static void send_update(struct serve *serve, bool content_follows)
+{
+    const struct publication *publication = serve->publication;
+    struct wire_message message = {
+        .type = WIRE_META_DATA_UPDATE,
+        .request_index = serve->outbound.index,
+        .number = serve_id(serve),
+        .key.step = publication->step,
+        .meta = &publication->meta,
+        .content_follows = content_follows,
+        .has_checksum = serve->has_digest,
+        .checksum = serve->has_digest ? serve->digest.value : 0,
+        .publication = publication->number,
+        .user_data = publication->user_data,
+    };
+    serve->rv->counters->meta_data_updates_sent++;
+    peer_send(serve->peer, &message, false);
+}
+
+static bool start_write(struct serve *serve, struct error *error)
+{
+    struct outbound *outbound = &serve->outbound;
+    outbound->layout = serve->publication->ranges;
+    outbound->selection = serve->selection;
+    outbound->bytes = bytes_to_send(serve);
+    if (!serve->peer->io->write(serve->peer->link, outbound, error))
+        return false;
+    serve->work = SERVE_WRITING;
+    serve->has_written = true;
+    serve->rv->counters->content_writes++;
+    return true;
+}
+
+static bool answer(struct serve *serve, struct error *error)
+{
+    if (wants_checksum(serve) && !serve->has_digest && !start_digest(serve, error))
+        return false;
+    if (serve->work == SERVE_DIGESTING)
+        return true;
+
+    serve->owes_answer = false;
+    bool buffer_fits = mode_moves_bytes(serve->options.mode) &&
+                       tensor_meta_equal(&serve->offered, &serve->publication->meta) &&
+                       serve->capacity == bytes_to_send(serve);
+    if (serve->is_re_request)
+        return buffer_fits ? start_write(serve, error)
+                           : error_set(error, STATUS_FAILED_PRECONDITION,
+                                       "TENSOR_RE_REQUEST does not match the tensor");
+
+    bool content_follows = buffer_fits && (serve->expects_details || !has_details(serve));
+    if (!content_follows || serve->expects_details)
+        send_update(serve, content_follows);
+    return !content_follows || start_write(serve, error);
+}
+
+void serve_answer(struct serve *serve)
+{
+    struct error error;
+    if (!answer(serve, &error))
+        serve_fail_with(serve, &error);
+}
+
+void serve_send_error(struct serve *serve)
+{
+    const struct verdict *verdict = serve->verdict;
+    struct wire_message message = {
+        .type = WIRE_ERROR_STATUS,
+        .request_index = serve->outbound.index,
+        .number = serve_id(serve),
+        .key = {.name = serve->name ? serve->name->text : (struct bytes){0}, .step = serve->step},
+        .meta = serve->publication ? &serve->publication->meta : NULL,
+        .code = (int32_t)verdict->status,
+        .text = bytes_of_string(verdict->message),
+        .stack = site_describe(serve->rv, &verdict->site, verdict->role, serve->peer),
+        .posted = serve->outbound.posted,
+    };
+    serve->owes_answer = false;
+    serve->owes_error = false;
+    serve->rv->counters->error_statuses_sent++;
+    peer_send(serve->peer, &message, false);
+    bytes_free(&message.stack);
+}
+
+void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
+                           const struct error *error)
+{
+    (void)peer;
+    struct serve *serve = CONTAINER_OF(outbound, struct serve, outbound);
+    serve->work = SERVE_IDLE;
+    if (serve->state == SERVE_MATCHED && error) {
+        serve_fail_with(serve, error);
+        return;
+    }
+    /* The reader has or will have every byte, so nothing that happens now can fail it. */
+    if (serve->state == SERVE_MATCHED)
+        serve->owes_error = false;
+    serve_advance(serve);
+}

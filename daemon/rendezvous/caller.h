@@ -1,0 +1,37 @@
+/* A local process, as the protocol knows it. It lasts while anything that it made does. */
+#pragma once
+
+#include "common/ordered.h"
+
+struct caller {
+    size_t references;
+    const char *user;
+    const char *groups; /* separated by commas */
+    const char *process;
+    uint32_t pid;
+    void (*destroy)(struct caller *caller);
+
+    /* Kept by rendezvous, by tag. */
+    struct ordered_set receives;
+    struct ordered_set promises;
+};
+
+/* A place in a caller's code. Only a failure looks into it. */
+struct site {
+    struct caller *caller;
+    uint32_t table;
+    int64_t handle;
+};
+
+static inline struct site site_hold(struct site site)
+{
+    if (site.caller)
+        site.caller->references++;
+    return site;
+}
+
+static inline void caller_unref(struct caller *caller)
+{
+    if (caller && --caller->references == 0)
+        caller->destroy(caller);
+}

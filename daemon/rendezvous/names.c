@@ -1,0 +1,88 @@
+#include "daemon/rendezvous/table.h"
+
+#include <stdlib.h>
+
+static inline int compare_bytes(struct bytes a, struct bytes b)
+{
+    size_t common = MIN(a.size, b.size);
+    int order = common ? memcmp(a.data, b.data, common) : 0;
+    return order ? order : (a.size > b.size) - (a.size < b.size);
+}
+
+static inline int compare(const struct name *a, const struct name *b)
+{
+    int order = compare_bytes(a->space, b->space);
+    return order ? order : compare_bytes(a->text, b->text);
+}
+
+RB_GENERATE_INTERNAL(name_tree, name, links, compare, __attribute__((unused)) static)
+
+struct name *name_find(struct rendezvous *rv, const struct tensor_key *key)
+{
+    struct name wanted;
+    wanted.space = key->space;
+    wanted.text = key->name;
+    return RB_FIND(name_tree, &rv->names, &wanted);
+}
+
+struct name *name_at_or_after(struct rendezvous *rv, const struct tensor_key *key)
+{
+    struct name wanted = {.space = key->space, .text = key->name};
+    return RB_NFIND(name_tree, &rv->names, &wanted);
+}
+
+struct name *name_hold(struct rendezvous *rv, const struct tensor_key *key)
+{
+    struct name *name = name_find(rv, key);
+    if (name)
+        return name_ref(name);
+    name = malloc(sizeof(*name) + key->space.size + key->name.size);
+    if (!name)
+        return NULL;
+    uint8_t *space = (uint8_t *)(name + 1);
+    uint8_t *text = mempcpy(space, key->space.data, key->space.size);
+    if (key->name.size)
+        memcpy(text, key->name.data, key->name.size);
+    *name = (struct name){
+        .references = 1,
+        .space = {space, key->space.size},
+        .text = {text, key->name.size},
+    };
+    RB_INSERT(name_tree, &rv->names, name);
+    return name;
+}
+
+void name_unref(struct rendezvous *rv, struct name *name)
+{
+    if (!name || --name->references)
+        return;
+    RB_REMOVE(name_tree, &rv->names, name);
+    free(name);
+}
+
+struct name *name_next(struct name *name)
+{
+    return RB_NEXT(name_tree, NULL, name);
+}
+
+struct name *name_previous(struct name *name)
+{
+    return RB_PREV(name_tree, NULL, name);
+}
+
+bool name_is_under(const struct name *name, const struct tensor_key *prefix)
+{
+    return bytes_equal(name->space, prefix->space) && bytes_start_with(name->text, prefix->name);
+}
+
+void names_for_each(struct rendezvous *rv, const struct tensor_key *prefix, name_action *act,
+                    void *argument)
+{
+    struct name *name = prefix ? name_at_or_after(rv, prefix) : RB_MIN(name_tree, &rv->names);
+    while (name && (!prefix || name_is_under(name, prefix))) {
+        act(rv, name_ref(name), argument);
+        struct name *next = name_next(name);
+        name_unref(rv, name);
+        name = next;
+    }
+}

@@ -1,0 +1,311 @@
+#include "daemon/rendezvous/receive.h"
+
+#include "common/dtype.h"
+#include "daemon/rendezvous/access.h"
+#include "daemon/rendezvous/cache.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* An index is its id's remainder, so it comes round again only after four billion receives. */
+static uint32_t index_of(uint64_t id)
+{
+    return (uint32_t)(id % WIRE_IMMEDIATE_ACK);
+}
+
+struct receive *receive_find_by_index(struct rv_peer *peer, uint32_t index)
+{
+    struct receive *receive =
+        ORDERED_OWNER(ordered_find(&peer->rv->receives, 0, index), struct receive, by_index);
+    return receive && receive->peer == peer && receive->attempt.has_asked ? receive : NULL;
+}
+
+struct receive *receive_find(struct rv_peer *peer, uint64_t id)
+{
+    struct receive *receive = receive_find_by_index(peer, index_of(id));
+    return receive && receive->id == id ? receive : NULL;
+}
+
+void receive_attach(struct receive *receive, struct rv_peer *peer)
+{
+    if (receive->peer == peer)
+        return;
+    if (receive->peer)
+        TAILQ_REMOVE(&receive->peer->receives, receive, link_in_peer);
+    if (peer)
+        TAILQ_INSERT_TAIL(&peer->receives, receive, link_in_peer);
+    receive->peer = peer;
+}
+
+void receive_free_if_unused(struct receive *receive)
+{
+    struct rendezvous *rv = receive->rv;
+    if (receive->state < RECEIVE_HELD || receive->work != RECEIVE_IDLE)
+        return;
+    if (receive->buffer)
+        rv->io->free_ranges(rv->host, receive->buffer);
+    receive->buffer = NULL;
+    bookkeeping_refund(rv, &receive->charged);
+    if (receive->state != RECEIVE_OVER || receive->owes_settle)
+        return;
+
+    receive_attach(receive, NULL);
+    ordered_remove(&rv->receives, &receive->by_index);
+    free(receive->selection);
+    bytes_free(&receive->inbound.target.scatter);
+    bytes_free(&receive->user_data);
+    bytes_free(&receive->sender_account);
+    bytes_free(&receive->sender_stack);
+    verdict_unref(receive->verdict);
+    caller_unref(receive->site.caller);
+    free(receive);
+}
+
+const char *receive_phase(const struct receive *receive)
+{
+    const struct attempt *attempt = &receive->attempt;
+    if (receive->state == RECEIVE_ENDING)
+        return "waiting for the sender to stop";
+    if (receive->state >= RECEIVE_HELD)
+        return "waiting for the reader to confirm";
+    if (receive->state == RECEIVE_CHECKED)
+        return "verifying the checksum";
+    if (receive->awaits_offer || (receive->state == RECEIVE_UNSENT && attempt->is_matched))
+        return "waiting for the reader's buffer";
+    if (receive->state == RECEIVE_UNSENT)
+        return receive->work == RECEIVE_EXPOSING ? "registering the buffer" : "connecting";
+    return attempt->is_matched || attempt->has_content ? "receiving the content"
+                                                       : "waiting for the publish";
+}
+
+static void send_request(struct receive *receive)
+{
+    struct attempt *attempt = &receive->attempt;
+    const struct caller *caller = receive->site.caller;
+    struct wire_message message = {
+        .type = attempt->is_matched ? WIRE_TENSOR_RE_REQUEST : WIRE_TENSOR_REQUEST,
+        .request_index = receive->inbound.index,
+        .number = receive->id,
+        .key = {.name = receive->key.name, .step = receive->key.step},
+        .user = bytes_of_string(caller->user),
+    };
+    if (!attempt->is_matched) {
+        message.options = receive->options;
+        message.selection = receive->selection;
+        if (!bytes_equal(receive->key.space, message.user))
+            message.key.space = receive->key.space;
+        if (!space_is_own(receive->key.space, message.user))
+            message.groups = bytes_of_string(caller->groups);
+    }
+    attempt->is_open = receive->meta.dtype != DTYPE_NONE;
+    attempt->expects_details &= attempt->is_open && !attempt->is_matched;
+    if (attempt->is_open) {
+        message.meta = &receive->meta;
+        message.target = receive->inbound.target;
+        message.capacity = receive->inbound.bytes;
+        message.expects_details = attempt->expects_details;
+    }
+    receive->state = RECEIVE_ASKED;
+    attempt->has_asked = true;
+    receive->asked_boot = receive->peer->boot;
+    receive->rv->counters->re_requests_sent += attempt->is_matched;
+    receive->rv->counters->tensor_requests_sent += !attempt->is_matched;
+    peer_send(receive->peer, &message, false);
+}
+
+static void expose_and_send(struct receive *receive, uint64_t bytes)
+{
+    struct rv_peer *peer = receive->peer;
+    bytes_free(&receive->inbound.target.scatter);
+    receive->inbound =
+        (struct inbound){.index = index_of(receive->id), .ranges = receive->buffer, .bytes = bytes};
+    struct error error;
+    enum exposure exposure =
+        bytes ? peer->io->expose(peer->link, &receive->inbound, &error) : EXPOSURE_READY;
+    if (exposure == EXPOSURE_PENDING)
+        receive->work = RECEIVE_EXPOSING;
+    else if (exposure == EXPOSURE_FAILED)
+        receive_fail(receive, verdict_of_error(&error));
+    else
+        send_request(receive);
+}
+
+void rendezvous_on_exposed(struct rv_peer *peer, struct inbound *inbound, const struct error *error)
+{
+    (void)peer;
+    struct receive *receive = CONTAINER_OF(inbound, struct receive, inbound);
+    receive->work = RECEIVE_IDLE;
+    if (receive->state != RECEIVE_UNSENT)
+        receive_free_if_unused(receive);
+    else if (error)
+        receive_fail(receive, verdict_of_error(error));
+    else
+        send_request(receive);
+}
+
+/* Each receive keeps its own copy, so that one step's update cannot change another's buffer. */
+static void guess_metadata(struct receive *receive)
+{
+    const struct read_options *options = &receive->options;
+    bool had_details = false;
+    receive->meta.dtype = DTYPE_NONE;
+    receive->attempt.has_guessed = true;
+    if (!mode_moves_bytes(options->mode))
+        return;
+    cache_find(receive->peer, receive->cache_key, &receive->meta, &had_details);
+    if (receive->has_expectation)
+        memcpy(&receive->meta, &receive->expected, tensor_meta_size(&receive->expected));
+    receive->attempt.expects_details =
+        had_details || options->newest || options->checksum || options->mode == MODE_PEEK;
+}
+
+static uint64_t bytes_needed(const struct receive *receive)
+{
+    if (receive->meta.dtype == DTYPE_NONE || receive->meta.dead)
+        return 0;
+    return receive->selection ? receive->selection->bytes : receive->meta.bytes;
+}
+
+static void ask(struct receive *receive)
+{
+    if (!receive->attempt.has_guessed)
+        guess_metadata(receive);
+    uint64_t needed = bytes_needed(receive);
+    if (needed <= receive->buffer->bytes) {
+        expose_and_send(receive, needed);
+    } else if (receive->can_allocate) {
+        receive->awaits_offer = true;
+        receive->rv->io->need_buffer(receive->site.caller, receive_tag(receive), &receive->meta,
+                                     needed);
+    } else if (receive->attempt.is_matched) {
+        receive_fail_with(receive, STATUS_INVALID_ARGUMENT,
+                          "size mismatch: %s needs %" PRIu64 " bytes, but the buffer has %" PRIu64,
+                          tensor_meta_text(&receive->meta).text, needed, receive->buffer->bytes);
+    } else {
+        receive->meta.dtype = DTYPE_NONE;
+        expose_and_send(receive, 0);
+    }
+}
+
+/* False if the receive has to wait, or has failed. */
+static bool choose_peer(struct receive *receive)
+{
+    struct rv_peer *peer = receive->route->peer;
+    if (!peer || !peer->io)
+        return false;
+    if (receive->required_boot && receive->required_boot != peer->boot) {
+        receive_fail_with(receive, STATUS_NOT_FOUND,
+                          "the reference is stale: %s has restarted, which emptied its table",
+                          peer->name);
+        return false;
+    }
+    if (receive->asked_boot && receive->asked_boot != peer->boot) {
+        receive_fail_with(receive, STATUS_UNAVAILABLE, "%s has restarted, which emptied its table",
+                          peer->name);
+        return false;
+    }
+    receive_attach(receive, peer);
+    return true;
+}
+
+void receive_proceed(struct receive *receive)
+{
+    if (receive->state != RECEIVE_UNSENT || receive->work != RECEIVE_IDLE || receive->awaits_offer)
+        return;
+    if (receive->attempt.has_asked || choose_peer(receive))
+        ask(receive);
+}
+
+void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag,
+                      struct range_list *buffer)
+{
+    struct receive *receive = receive_in_caller(ordered_find(&caller->receives, 0, tag));
+    if (!receive || receive->state != RECEIVE_UNSENT || !receive->awaits_offer) {
+        rv->io->free_ranges(rv->host, buffer);
+        return;
+    }
+    rv->io->free_ranges(rv->host, receive->buffer);
+    receive->buffer = buffer;
+    struct error error;
+    if (!bookkeeping_charge(rv, &receive->charged, range_list_footprint(buffer), &error)) {
+        receive_fail(receive, verdict_of_error(&error));
+        return;
+    }
+    receive->awaits_offer = false;
+    receive_proceed(receive);
+}
+
+static bool check_request(struct rendezvous *rv, const struct call *call,
+                          const struct receive_request *request, struct error *error)
+{
+    if (ordered_find(&call->site.caller->receives, 0, call->tag))
+        return error_set(error, STATUS_INVALID_ARGUMENT, "the request's id is in use");
+    if (request->options.newest && request->options.publication)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a reference names one step, so it cannot ask for the newest");
+    return tensor_key_check(&call->key, false, error) &&
+           limit_check(rv->counters->receives, rv->settings->limits.receives, "receives", error);
+}
+
+static struct receive *receive_new(struct rendezvous *rv, const struct call *call,
+                                   const struct receive_request *request, struct error *error)
+{
+    struct tensor_key key = call->key;
+    if (key.space.size == 0)
+        key.space = bytes_of_string(call->site.caller->user);
+    struct receive *receive = malloc(sizeof(*receive) + key.space.size + key.name.size);
+    if (!receive) {
+        error_no_memory(error);
+        return NULL;
+    }
+    memset(receive, 0, offsetof(struct receive, meta.dims));
+    size_t size = range_list_footprint(request->buffer) + range_list_footprint(request->selection);
+    if (!bookkeeping_charge(rv, &receive->charged, size, error)) {
+        free(receive);
+        return NULL;
+    }
+    uint8_t *space = (uint8_t *)(receive + 1);
+    uint8_t *name = mempcpy(space, key.space.data, key.space.size);
+    memcpy(name, key.name.data, key.name.size);
+    receive->key = (struct tensor_key){{space, key.space.size}, {name, key.name.size}, key.step};
+    receive->cache_key = cache_key(rv, call->site.caller->user, &key);
+    receive->rv = rv;
+    receive->since = now(rv);
+    receive->site = site_hold(call->site);
+    receive->route = request->route;
+    receive->options = request->options;
+    receive->required_boot = request->boot;
+    receive->buffer = request->buffer;
+    receive->selection = request->selection;
+    receive->can_allocate = request->can_allocate;
+    receive->fail_fast = request->fail_fast;
+    receive->confirm_later = request->confirm_later;
+    receive->step = key.step;
+    receive->publication = request->options.publication;
+    receive->has_expectation = request->expected != NULL;
+    if (request->expected)
+        memcpy(&receive->expected, request->expected, tensor_meta_size(request->expected));
+    return receive;
+}
+
+bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
+                        const struct receive_request *request, struct error *error)
+{
+    struct receive *receive =
+        check_request(rv, call, request, error) ? receive_new(rv, call, request, error) : NULL;
+    if (!receive) {
+        rv->io->free_ranges(rv->host, request->buffer);
+        free(request->selection);
+        return false;
+    }
+    do
+        receive->id = ++rv->last_receive;
+    while (!ordered_insert(&rv->receives, &receive->by_index, 0, index_of(receive->id)));
+    ordered_insert(&call->site.caller->receives, &receive->in_caller, 0, call->tag);
+    TAILQ_INSERT_TAIL(&request->route->receives, receive, link_in_route);
+    rv->counters->receives++;
+    int64_t timeout = request->timeout ? request->timeout : rv->settings->timeouts.receive;
+    timer_set(rv, &receive->timer, receive->since + timeout, receive_on_deadline);
+    receive_proceed(receive);
+    return true;
+}

@@ -1,0 +1,130 @@
+/* The reader's side of a request. A receive lasts until its caller has been told, its buffer is
+ * quiet, and the sender has acknowledged its SETTLE. */
+#pragma once
+
+#include "daemon/rendezvous/core.h"
+
+enum receive_state {
+    RECEIVE_UNSENT,  /* it needs a link, a buffer or a registration before it can ask */
+    RECEIVE_ASKED,   /* a request is out */
+    RECEIVE_CHECKED, /* the content is in, and its checksum is being computed */
+    RECEIVE_ENDING,  /* it has failed, and waits until its buffer is quiet */
+    RECEIVE_HELD,    /* it has succeeded, and its caller has yet to confirm */
+    RECEIVE_OVER,
+};
+
+enum receive_work {
+    RECEIVE_IDLE,
+    RECEIVE_EXPOSING,
+    RECEIVE_DIGESTING,
+};
+
+/* How far a receive has come on the present link. A lost link wipes all of it. */
+struct attempt {
+    bool has_asked;
+    bool has_guessed;     /* the cache has been consulted */
+    bool is_matched;      /* the sender has told the metadata, and waits for TENSOR_RE_REQUEST */
+    bool expects_details; /* content counts only with a META_DATA_UPDATE */
+    bool is_open;         /* the sender may write the buffer */
+    bool has_content;     /* something arrived, if only an empty write */
+    bool knows_posted;
+    uint64_t arrived;
+    uint64_t posted;
+};
+
+struct receive {
+    struct rendezvous *rv;
+    uint64_t id;
+    struct ordered_node by_index;
+    enum receive_state state;
+    enum receive_work work;
+    struct attempt attempt;
+    struct timer timer;
+    int64_t since;
+    size_t charged;
+
+    struct site site;
+    struct ordered_node in_caller; /* by tag, until RECEIVE_OVER */
+    struct rv_route *route;        /* until the caller is told */
+    TAILQ_ENTRY(receive) link_in_route;
+    struct rv_peer *peer;
+    TAILQ_ENTRY(receive) link_in_peer;
+    uint64_t asked_boot; /* not 0: that run of the peer may hold a claim for it */
+
+    struct tensor_key key;
+    uint64_t cache_key;
+    struct read_options options;
+    uint64_t required_boot;
+    struct range_list *buffer;
+    struct range_list *selection;
+    bool has_expectation; /* then `expected` is the caller's */
+    bool can_allocate;
+    bool awaits_offer;
+    bool fail_fast;
+    bool confirm_later;
+    struct inbound inbound;
+    struct digest digest;
+
+    /* What the sender has told. */
+    int64_t step;
+    uint64_t publication;
+    struct bytes user_data;
+    bool has_checksum;
+    uint64_t checksum;
+
+    /* How it failed. */
+    struct verdict *verdict;
+    bool was_failed_by_sender;
+    const char *failed_phase;
+    struct bytes sender_account;
+    struct bytes sender_stack;
+
+    bool owes_settle; /* it is in its peer's `settles` */
+    TAILQ_ENTRY(receive) link_in_settles;
+    uint64_t settle_number;
+
+    struct tensor_meta meta; /* guessed or told; DTYPE_NONE while unknown */
+    struct tensor_meta expected;
+};
+
+static inline struct receive *receive_in_caller(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct receive, in_caller);
+}
+
+static inline uint64_t receive_tag(const struct receive *receive)
+{
+    return receive->in_caller.minor;
+}
+
+/* receive.c: starting, asking and asking again. */
+/* Does whatever an unsent receive can do now, which may end and free it. */
+void receive_proceed(struct receive *receive);
+/* The receive that this peer knows by the id, or NULL. */
+struct receive *receive_find(struct rv_peer *peer, uint64_t id);
+struct receive *receive_find_by_index(struct rv_peer *peer, uint32_t index);
+void receive_attach(struct receive *receive, struct rv_peer *peer); /* NULL detaches */
+void receive_free_if_unused(struct receive *receive);
+const char *receive_phase(const struct receive *receive);
+
+/* arrival.c: the sender's answers. */
+void receive_on_update(struct rv_peer *peer, const struct wire_message *message);
+void receive_on_error(struct rv_peer *peer, const struct wire_message *message);
+void receive_on_settled(struct rv_peer *peer, const struct wire_message *message);
+
+/* ending.c: how a receive ends. Each of these may free it. */
+void receive_succeed(struct receive *receive);
+/* Takes the verdict. */
+void receive_fail(struct receive *receive, struct verdict *verdict);
+PRINTF_LIKE(3)
+void receive_fail_with(struct receive *receive, enum status status, const char *format, ...);
+void receive_end_if_quiet(struct receive *receive);
+void receive_on_deadline(struct rendezvous *rv, struct timer *timer);
+void receive_on_link_down(struct receive *receive, const struct error *why);
+
+/* settle.c: SETTLE, sent until it is acknowledged. */
+void receive_settle(struct receive *receive);
+void settles_resend(struct rv_peer *peer);
+/* Forgets the SETTLEs up to that number, and may free their receives. */
+void settles_forget(struct rv_peer *peer, uint64_t number);
+void settles_count_one_seen(struct rv_peer *peer);

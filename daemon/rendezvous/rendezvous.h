@@ -1,0 +1,165 @@
+/* The protocol: the table of published tensors, requests in both directions, the metadata cache.
+ *
+ * It does no I/O and reads no clock. Events come in through this header (from local clients) and
+ * link.h (from peers), and everything goes out through rendezvous_io and link_io, so the same code
+ * runs in the daemon and in the simulator. No io function may call back in. */
+#pragma once
+
+#include "common/wire.h"
+#include "daemon/counters.h"
+#include "daemon/rendezvous/caller.h"
+#include "daemon/report/failure.h"
+#include "daemon/settings.h"
+
+struct rendezvous;
+struct rv_route;
+
+/* As Released.Reason in proto/local.proto. */
+enum release_reason {
+    RELEASE_READ,
+    RELEASE_DECLINED,
+    RELEASE_EXPIRED,
+    RELEASE_DROPPED,
+    RELEASE_STOPPED,
+};
+
+/* How a publish or a receive ended. */
+struct outcome {
+    const struct failure *failure; /* NULL on success */
+    bool deserves_report;          /* false for an answer such as "not there yet" */
+    const struct tensor_meta *meta;
+    uint64_t bytes;
+    int64_t step;
+    struct bytes user_data;
+    uint64_t publication;
+    uint64_t boot;
+    const struct range_list *mapped; /* MODE_MAP: the publisher's own ranges */
+};
+
+/* A checksum to compute. */
+struct digest {
+    struct range_walk source;
+    uint64_t bytes;
+    uint64_t value;
+    void (*finish)(struct digest *digest);
+};
+
+enum digest_start {
+    DIGEST_READY,
+    DIGEST_PENDING, /* the io calls `finish` later, as an event of its own */
+    DIGEST_NO_MEMORY,
+};
+
+/* The most bytes that an encoded stack may have, so that it fits ERROR_STATUS beside a message. */
+#define STACK_BUDGET 3000
+
+struct rendezvous_io {
+    int64_t (*now)(void *host);
+    /* Asks for rendezvous_on_time, and replaces any earlier wish. */
+    void (*wake_at)(void *host, int64_t time);
+    enum digest_start (*digest)(void *host, struct digest *digest);
+    /* An encoded stack, which the caller frees. */
+    struct bytes (*describe)(void *host, const struct site *site, enum stack_role role,
+                             bool leaves_host);
+    /* A failure that no local caller waits for. */
+    void (*report)(void *host, const struct failure *failure);
+    /* Lets go of a publication's or a receive's ranges, and the memory that they are in. */
+    void (*free_ranges)(void *host, struct range_list *ranges);
+
+    void (*done)(struct caller *caller, uint64_t tag, const struct outcome *outcome);
+    void (*need_buffer)(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
+                        uint64_t bytes);
+    void (*released)(struct caller *caller, uint64_t tag, enum release_reason reason,
+                     bool is_snapshot);
+};
+
+/* NULL without memory. `settings` and `counters` must outlive it. */
+struct rendezvous *rendezvous_new(const struct rendezvous_io *io, void *host, uint64_t boot,
+                                  const struct settings *settings, struct counters *counters);
+
+/* Ends every publication, failure, promise and record, for a daemon that is stopping. */
+void rendezvous_empty(struct rendezvous *rv);
+
+/* After rendezvous_empty, with every peer and route freed. Accepts NULL. */
+void rendezvous_free(struct rendezvous *rv);
+
+void rendezvous_on_time(struct rendezvous *rv);
+
+/* Whether any transfer has found its tensor and is not yet settled. */
+bool rendezvous_is_moving(struct rendezvous *rv);
+
+/* Who asks, and about which key or prefix. An empty namespace is the caller's own. */
+struct call {
+    struct site site;
+    uint64_t tag;
+    struct tensor_key key;
+};
+
+struct publish_request {
+    const struct tensor_meta *meta;
+    struct range_list *ranges;
+    uint32_t readers;
+    bool keep;
+    uint32_t keep_last;
+    int64_t ttl; /* 0: the default */
+    struct bytes user_data;
+    bool has_checksum;
+    uint64_t checksum;
+    bool is_snapshot;
+};
+
+/* Takes the ranges. Unless it fails, one `done` comes, perhaps before it returns, and if that is a
+ * success, one `released` later. */
+bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
+                        const struct publish_request *request, struct error *error);
+
+struct receive_request {
+    struct rv_route *route;
+    struct read_options options;
+    uint64_t boot;   /* not 0: only this run of the peer will do */
+    int64_t timeout; /* 0: the default */
+    struct range_list *buffer;
+    struct range_list *selection;       /* or NULL */
+    const struct tensor_meta *expected; /* or NULL */
+    bool can_allocate;
+    bool fail_fast;
+    bool confirm_later;
+};
+
+/* Takes both lists. Unless it fails, one `done` comes, perhaps before it returns. */
+bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
+                        const struct receive_request *request, struct error *error);
+
+/* Answers `need_buffer`, and takes the ranges. An offer that comes too late is dropped. */
+void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag,
+                      struct range_list *buffer);
+
+/* Cancels a receive, settles a share that is held, or ends a promise: see Finish in
+ * proto/local.proto. Nothing happens if `tag` has already ended. */
+void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t tag,
+                       enum status status, struct bytes message);
+
+/* Cancels the caller's receives and breaks its promises. `how` completes "the process ...". */
+void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const char *how);
+
+struct fail_request {
+    enum status status;
+    struct bytes message;
+    int64_t ttl; /* 0: the default */
+    bool is_abort;
+};
+
+bool rendezvous_fail(struct rendezvous *rv, const struct call *call,
+                     const struct fail_request *request, struct error *error);
+
+bool rendezvous_promise(struct rendezvous *rv, const struct call *call, struct error *error);
+
+/* As Remove.Scope in proto/local.proto. */
+enum remove_scope {
+    REMOVE_KEY,
+    REMOVE_NAME,
+    REMOVE_PREFIX,
+};
+
+bool rendezvous_remove(struct rendezvous *rv, const struct call *call, enum remove_scope scope,
+                       uint64_t *count, struct error *error);

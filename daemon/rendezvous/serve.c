@@ -1,0 +1,355 @@
+#include "daemon/rendezvous/serve.h"
+
+#include "common/dtype.h"
+#include "daemon/rendezvous/access.h"
+
+#include <stdlib.h>
+
+#define REQUEST_INDEX_END WIRE_IMMEDIATE_ACK
+
+const char *serve_phase(const struct serve *serve)
+{
+    if (serve->state == SERVE_PARKED)
+        return "waiting for the publish";
+    if (serve->state == SERVE_FAILED)
+        return serve->has_written ? "sending the content" : "waiting for the publish";
+    if (serve->work != SERVE_IDLE)
+        return serve->work == SERVE_WRITING ? "sending the content" : "computing the checksum";
+    return serve->has_written || !mode_moves_bytes(serve->options.mode)
+               ? "waiting for the reader to confirm"
+               : "waiting for the reader's buffer";
+}
+
+static void return_claim(struct serve *serve)
+{
+    if (serve->has_claim) {
+        serve->has_claim = false;
+        publication_return_share(serve->rv, serve->publication);
+    }
+}
+
+static void let_go(struct serve *serve)
+{
+    struct publication *publication = serve->publication;
+    if (!publication)
+        return;
+    serve->publication = NULL;
+    LIST_REMOVE(serve, link_in_publication);
+    publication_release_if_unused(serve->rv, publication);
+}
+
+static void destroy(struct serve *serve)
+{
+    struct rendezvous *rv = serve->rv;
+    if (serve->peer)
+        ordered_remove(&serve->peer->serves, &serve->in_peer);
+    let_go(serve);
+    verdict_unref(serve->verdict);
+    name_unref(rv, serve->name);
+    bookkeeping_refund(rv, &serve->charged);
+    free(serve->selection);
+    bytes_free(&serve->outbound.target.scatter);
+    rv->counters->parked_requests--;
+    free(serve);
+}
+
+static void send_settled(struct rv_peer *peer, uint64_t id, uint64_t posted, const char *account,
+                         const struct site *site, enum stack_role role)
+{
+    struct wire_message message = {
+        .type = WIRE_SETTLED,
+        .number = id,
+        .posted = posted,
+        .text = bytes_of_string(account),
+        .stack = site_describe(peer->rv, site, role, peer),
+    };
+    peer_send(peer, &message, false);
+    bytes_free(&message.stack);
+}
+
+void serve_advance(struct serve *serve)
+{
+    if (serve->work != SERVE_IDLE)
+        return;
+    if (serve->state == SERVE_MATCHED && serve->owes_answer) {
+        serve_answer(serve);
+    } else if (serve->state == SERVE_FAILED) {
+        if (serve->owes_error)
+            serve_send_error(serve);
+        let_go(serve);
+    } else if (serve->state == SERVE_SETTLED) {
+        if (serve->owes_settled)
+            send_settled(serve->peer, serve_id(serve), serve->outbound.posted,
+                         "it was sending the content", &serve->publication->site, ROLE_PUBLISHED);
+        destroy(serve);
+    }
+}
+
+static void stop(struct serve *serve, enum serve_state state)
+{
+    bool was_sending = serve->state == SERVE_MATCHED && serve->work == SERVE_WRITING;
+    serve_unpark(serve);
+    serve->state = state;
+    if (was_sending)
+        serve->peer->io->stop_write(serve->peer->link, &serve->outbound);
+    return_claim(serve);
+}
+
+void serve_fail(struct serve *serve, struct verdict *verdict)
+{
+    serve->verdict = verdict_ref(verdict);
+    stop(serve, SERVE_FAILED);
+    serve_advance(serve);
+}
+
+void serve_fail_with(struct serve *serve, const struct error *error)
+{
+    struct verdict *verdict =
+        verdict_new(error->status, serve->publication ? &serve->publication->site : NULL,
+                    ROLE_PUBLISHED, bytes_of_string(error->message));
+    serve_fail(serve, verdict);
+    verdict_unref(verdict);
+}
+
+void serve_revoke(struct serve *serve, struct verdict *verdict)
+{
+    /* A mapping cannot be taken back, so the release waits for its end. */
+    if (serve->state == SERVE_MATCHED && serve->options.mode != MODE_MAP)
+        serve_fail(serve, verdict);
+}
+
+static bool take_request(struct serve *serve, const struct wire_message *message,
+                         struct error *error)
+{
+    serve->owes_answer = true;
+    serve->owes_error = true;
+    serve->is_re_request = message->type == WIRE_TENSOR_RE_REQUEST;
+    serve->expects_details = message->expects_details;
+    serve->capacity = message->capacity;
+    serve->offered.dtype = DTYPE_NONE;
+    if (message->meta)
+        memcpy(&serve->offered, message->meta, tensor_meta_size(message->meta));
+
+    struct wire_target *target = &serve->outbound.target;
+    bytes_free(&target->scatter);
+    serve->outbound = (struct outbound){
+        .index = (uint32_t)message->request_index,
+        .target = {message->target.remote_addr, message->target.rkey},
+    };
+    struct bytes scatter = message->target.scatter;
+    if (scatter.size == 0)
+        return true;
+    if (!bookkeeping_charge(serve->rv, &serve->charged, scatter.size, error))
+        return false;
+    target->scatter = bytes_copy(scatter);
+    return target->scatter.size || error_no_memory(error);
+}
+
+static bool take_key(struct serve *serve, const struct wire_message *message, struct error *error)
+{
+    struct rendezvous *rv = serve->rv;
+    struct tensor_key key = message->key;
+    if (!key_admit(rv->settings, &key, false, message->user, message->groups, error))
+        return false;
+    serve->name = name_hold(rv, &key);
+    if (!serve->name)
+        return error_no_memory(error);
+    if (!message->selection)
+        return true;
+    return bookkeeping_charge(rv, &serve->charged, range_list_footprint(message->selection),
+                              error) &&
+           (serve->selection = range_list_copy(message->selection, error));
+}
+
+static struct serve *serve_new(struct rv_peer *peer, const struct wire_message *message,
+                               struct error *error)
+{
+    struct rendezvous *rv = peer->rv;
+    if (!limit_check(rv->counters->parked_requests, rv->settings->limits.parked_requests,
+                     "parked_requests", error))
+        return NULL;
+    struct serve *serve = malloc(sizeof(*serve) + message->user.size + 1);
+    if (!serve) {
+        error_no_memory(error);
+        return NULL;
+    }
+    memset(serve, 0, offsetof(struct serve, offered.dims));
+    serve->rv = rv;
+    serve->peer = peer;
+    serve->since = now(rv);
+    serve->step = message->key.step;
+    serve->options = message->options;
+    *(char *)mempcpy(serve->user, message->user.data, message->user.size) = '\0';
+    ordered_insert(&peer->serves, &serve->in_peer, 0, message->number);
+    rv->counters->parked_requests++;
+    return serve;
+}
+
+/* For a request that there is no room even to remember. */
+static void turn_away(struct rv_peer *peer, const struct wire_message *request, struct error *why)
+{
+    error_prefix(why, "%s", peer->rv->settings->name);
+    struct wire_message message = {
+        .type = WIRE_ERROR_STATUS,
+        .request_index = request->request_index,
+        .number = request->number,
+        .key = request->key,
+        .code = (int32_t)why->status,
+        .text = bytes_of_string(why->message),
+    };
+    peer->rv->counters->error_statuses_sent++;
+    peer_send(peer, &message, false);
+}
+
+static bool request_is_in_order(const struct serve *serve, const struct wire_message *message)
+{
+    if (message->request_index >= REQUEST_INDEX_END || message->user.size == 0 ||
+        message->user.size > TENSOR_SPACE_MAX)
+        return false;
+    if (!serve)
+        return message->type == WIRE_TENSOR_REQUEST;
+    if (serve->state == SERVE_FAILED)
+        return serve->work != SERVE_WRITING;
+    return serve->state == SERVE_MATCHED && !serve->owes_answer && !serve->has_written;
+}
+
+void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
+{
+    struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, message->number));
+    if (!request_is_in_order(serve, message)) {
+        peer_reset(peer, STATUS_INTERNAL, "it sent a %s that is malformed or out of order",
+                   wire_type_name(message->type));
+        return;
+    }
+    /* It crossed the ERROR_STATUS that answers it. */
+    if (serve && serve->state == SERVE_FAILED && message->type == WIRE_TENSOR_RE_REQUEST)
+        return;
+
+    struct error error;
+    bool is_new = !serve;
+    if (is_new && !(serve = serve_new(peer, message, &error))) {
+        turn_away(peer, message, &error);
+        return;
+    }
+    bool is_fit =
+        take_request(serve, message, &error) && (!is_new || take_key(serve, message, &error));
+    if (!is_fit && serve->state != SERVE_FAILED)
+        serve_fail_with(serve, &error);
+    else if (is_new)
+        serve_match(serve);
+    else
+        serve_advance(serve);
+}
+
+/* What this side can tell about a request that its reader gives up. */
+static void take_stock(struct serve *serve, struct diagnosis *diagnosis)
+{
+    if (serve->state == SERVE_PARKED) {
+        diagnose(serve->rv, serve->name, serve->step, serve->options.newest, diagnosis);
+    } else if (serve->state == SERVE_FAILED) {
+        error_set(&diagnosis->account, serve->verdict->status, "%s", serve->verdict->message);
+        diagnosis->site = &serve->verdict->site;
+        diagnosis->role = serve->verdict->role;
+    } else {
+        error_set(&diagnosis->account, STATUS_OK, "it is published as %s, and the sender was %s",
+                  tensor_meta_text(&serve->publication->meta).text, serve_phase(serve));
+        diagnosis->site = &serve->publication->site;
+        diagnosis->role = ROLE_PUBLISHED;
+    }
+}
+
+static void report(struct serve *serve, const struct diagnosis *diagnosis, enum status status,
+                   struct bytes message, struct bytes reader_stack)
+{
+    struct rendezvous *rv = serve->rv;
+    /* On one host, the reader's own report has both halves. */
+    if (peer_is_self(serve->peer) || (serve->options.no_wait && status == STATUS_NOT_FOUND))
+        return;
+    const struct caller *producer = diagnosis->site ? diagnosis->site->caller : NULL;
+    struct bytes account = bytes_of_string(diagnosis->account.message);
+    struct failure failure = {
+        .status = status,
+        .message = message.size ? message : account,
+        .peer_view = message.size ? account : (struct bytes){0},
+        .key = serve->name ? name_key(serve->name, serve->step)
+                           : (struct tensor_key){.step = serve->step},
+        .meta = serve->publication ? &serve->publication->meta : NULL,
+        .source = rv->settings->name,
+        .destination = serve->peer->name,
+        .transport = serve->peer->transport,
+        .phase = serve_phase(serve),
+        .waited = now(rv) - serve->since,
+        .reader = bytes_of_string(serve->user),
+        .producer = bytes_of_string(producer ? producer->user : NULL),
+        .reader_stack = reader_stack,
+        .producer_stack = site_describe(rv, diagnosis->site, diagnosis->role, NULL),
+    };
+    rv->io->report(rv->host, &failure);
+    bytes_free(&failure.producer_stack);
+}
+
+static void settle_failure(struct serve *serve, const struct wire_message *message)
+{
+    struct diagnosis diagnosis;
+    take_stock(serve, &diagnosis);
+    report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
+    /* How much was posted is known only once the write has stopped. */
+    serve->owes_settled = message->wants_answer && serve->work == SERVE_WRITING;
+    if (message->wants_answer && !serve->owes_settled)
+        send_settled(serve->peer, serve_id(serve), serve->outbound.posted,
+                     diagnosis.account.message, diagnosis.site, diagnosis.role);
+}
+
+void serve_on_settle(struct rv_peer *peer, const struct wire_message *message)
+{
+    struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, message->number));
+    if (!serve && message->wants_answer)
+        send_settled(peer, message->number, 0, NULL, NULL, ROLE_PUBLISHED);
+    if (!serve || serve->state == SERVE_SETTLED)
+        return;
+
+    if (message->code != STATUS_OK) {
+        settle_failure(serve, message);
+    } else if (serve->has_claim) {
+        serve->has_claim = false;
+        publication_use_share(serve->rv, serve->publication, serve->options.mode != MODE_DECLINE,
+                              serve->user, peer->name);
+    }
+    stop(serve, SERVE_SETTLED);
+    serve_advance(serve);
+}
+
+static struct serve *next_serve(struct serve *serve)
+{
+    return serve_in_peer(ordered_next(&serve->in_peer));
+}
+
+void serves_on_link_down(struct rv_peer *peer)
+{
+    for (struct serve *next = serve_in_peer(ordered_first(&peer->serves)), *serve;
+         (serve = next);) {
+        next = next_serve(serve);
+        serve->owes_answer = serve->owes_error = serve->owes_settled = serve->has_written = false;
+        serve->outbound.posted = 0;
+        if (serve->work == SERVE_WRITING)
+            serve->work = SERVE_IDLE;
+        if (serve->state == SERVE_PARKED)
+            stop(serve, SERVE_SETTLED);
+        serve_advance(serve);
+    }
+}
+
+void serves_lapse(struct rv_peer *peer, const char *why)
+{
+    for (struct serve *serve; (serve = serve_in_peer(ordered_first(&peer->serves)));) {
+        if (serve->state != SERVE_SETTLED) {
+            struct diagnosis diagnosis;
+            take_stock(serve, &diagnosis);
+            report(serve, &diagnosis, STATUS_UNAVAILABLE, bytes_of_string(why), (struct bytes){0});
+            stop(serve, SERVE_SETTLED);
+        }
+        ordered_remove(&peer->serves, &serve->in_peer);
+        serve->peer = NULL;
+        serve_advance(serve);
+    }
+}

@@ -1,0 +1,88 @@
+/* SETTLE confirms or cancels a receive. It is kept, and sent again on each new link, until the
+ * sender acknowledges it: a lost confirmation would give one share to two readers. */
+#include "daemon/rendezvous/receive.h"
+
+/* Below this size, saving a write is worth more than an early release. */
+#define LAZY_CONFIRM_BYTES (256 * KIB)
+
+#define ACKNOWLEDGE_EVERY 64
+#define ACKNOWLEDGE_DELAY (200 * MILLISECOND)
+
+static bool can_be_lazy(const struct receive *receive)
+{
+    return !receive->verdict && receive->state != RECEIVE_HELD && !peer_is_self(receive->peer) &&
+           receive->options.mode != MODE_DECLINE && receive->inbound.bytes < LAZY_CONFIRM_BYTES;
+}
+
+static void send_settle(struct receive *receive)
+{
+    struct rv_peer *peer = receive->peer;
+    if (!peer->io)
+        return;
+    struct wire_message message = {.type = WIRE_SETTLE, .number = receive->id};
+    if (receive->verdict) {
+        message.code = (int32_t)receive->verdict->status;
+        message.wants_answer = receive->state == RECEIVE_ENDING && receive->attempt.has_asked &&
+                               !receive->attempt.knows_posted;
+        if (!receive->was_failed_by_sender)
+            message.text = bytes_of_string(receive->verdict->message);
+        message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
+    }
+    receive->settle_number = ++peer->settles_sent;
+    peer_send(peer, &message, can_be_lazy(receive));
+    bytes_free(&message.stack);
+}
+
+void receive_settle(struct receive *receive)
+{
+    if (!receive->peer || !receive->asked_boot)
+        return;
+    receive->owes_settle = true;
+    TAILQ_INSERT_TAIL(&receive->peer->settles, receive, link_in_settles);
+    send_settle(receive);
+}
+
+void settles_resend(struct rv_peer *peer)
+{
+    peer->settles_sent = peer->settles_seen = peer->settles_acknowledged = 0;
+    struct receive *receive;
+    TAILQ_FOREACH (receive, &peer->settles, link_in_settles)
+        send_settle(receive);
+}
+
+void settles_forget(struct rv_peer *peer, uint64_t number)
+{
+    struct receive *receive;
+    struct receive *next;
+    TAILQ_FOREACH_SAFE (receive, &peer->settles, link_in_settles, next) {
+        if (receive->settle_number > number)
+            return;
+        TAILQ_REMOVE(&peer->settles, receive, link_in_settles);
+        receive->owes_settle = false;
+        receive_free_if_unused(receive);
+    }
+}
+
+static void acknowledge(struct rv_peer *peer)
+{
+    peer->settles_acknowledged = peer->settles_seen;
+    peer_send(peer, &(struct wire_message){.type = WIRE_SETTLE_ACK, .number = peer->settles_seen},
+              true);
+}
+
+static void acknowledge_the_rest(struct rendezvous *rv, struct timer *timer)
+{
+    (void)rv;
+    struct rv_peer *peer = CONTAINER_OF(timer, struct rv_peer, acknowledge_timer);
+    if (peer->settles_seen > peer->settles_acknowledged)
+        acknowledge(peer);
+}
+
+void settles_count_one_seen(struct rv_peer *peer)
+{
+    if (++peer->settles_seen - peer->settles_acknowledged >= ACKNOWLEDGE_EVERY)
+        acknowledge(peer);
+    else if (!peer->acknowledge_timer.fire)
+        timer_set(peer->rv, &peer->acknowledge_timer, now(peer->rv) + ACKNOWLEDGE_DELAY,
+                  acknowledge_the_rest);
+}

@@ -1,0 +1,177 @@
+/* What this daemon offers: publications, the rules that answer in their place, and records of keys
+ * that are gone. All hang from their name, by step. */
+#pragma once
+
+#include "daemon/rendezvous/core.h"
+
+/* Names are ordered by namespace and then bytes, so those under one prefix are neighbours. */
+struct name {
+    RB_ENTRY(name) links;
+    size_t references; /* one for each thing that hangs from it or points to it */
+    struct ordered_set publications;
+    size_t publication_count;
+    struct ordered_set rules;
+    struct ordered_set records;
+    struct ordered_set parked;        /* requests for exactly their step */
+    struct ordered_set parked_newest; /* requests for their step or a later one */
+    struct bytes space;
+    struct bytes text;
+};
+
+struct name *name_find(struct rendezvous *rv, const struct tensor_key *key);
+/* Finds or makes it, and takes a reference. NULL without memory. */
+struct name *name_hold(struct rendezvous *rv, const struct tensor_key *key);
+void name_unref(struct rendezvous *rv, struct name *name);
+
+struct name *name_at_or_after(struct rendezvous *rv, const struct tensor_key *key);
+struct name *name_next(struct name *name);
+struct name *name_previous(struct name *name);
+bool name_is_under(const struct name *name, const struct tensor_key *prefix);
+
+/* Calls `act`, which may end anything, for each name under the prefix, or all names for NULL. */
+typedef void name_action(struct rendezvous *rv, struct name *name, void *argument);
+void names_for_each(struct rendezvous *rv, const struct tensor_key *prefix, name_action *act,
+                    void *argument);
+
+static inline struct name *name_ref(struct name *name)
+{
+    name->references++;
+    return name;
+}
+
+static inline struct tensor_key name_key(const struct name *name, int64_t step)
+{
+    return (struct tensor_key){name->space, name->text, step};
+}
+
+struct publication {
+    struct ordered_node node;
+    struct name *name;
+    int64_t step;
+    enum {
+        PUBLICATION_WAITING, /* for the fully claimed one under its key to settle */
+        PUBLICATION_LISTED,
+        PUBLICATION_ENDED, /* out of the table; released once it has no holders */
+    } state;
+    enum release_reason reason;
+    uint64_t number;
+    struct publication *successor;
+    LIST_HEAD(, serve) holders;
+
+    bool keep;
+    bool was_read;
+    uint32_t readers_left;
+    uint32_t claims;
+    int64_t ttl;
+    int64_t since;
+    struct timer timer;
+
+    struct site site;
+    uint64_t tag;
+    bool is_snapshot;
+    bool has_checksum;
+    uint64_t checksum;
+    struct range_list *ranges;
+    struct bytes user_data;
+    size_t charged;
+    struct tensor_meta meta;
+};
+
+static inline struct publication *publication_of(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct publication, node);
+}
+
+static inline struct publication *publication_find(struct name *name, int64_t step)
+{
+    return publication_of(ordered_find(&name->publications, step, 0));
+}
+
+static inline bool publication_has_free_share(const struct publication *publication)
+{
+    return publication->keep || publication->claims < publication->readers_left;
+}
+
+void publication_renew(struct rendezvous *rv, struct publication *publication, int64_t ttl);
+
+/* The two ends of a claim. The claimant still holds the publication. */
+void publication_use_share(struct rendezvous *rv, struct publication *publication, bool was_read,
+                           const char *user, const char *host);
+void publication_return_share(struct rendezvous *rv, struct publication *publication);
+
+/* Takes it out of the table for its owner, and fails the reads in flight with `verdict`. */
+void publication_revoke(struct rendezvous *rv, struct publication *publication,
+                        enum release_reason reason, struct verdict *verdict);
+
+/* For a holder that has left the list. */
+void publication_release_if_unused(struct rendezvous *rv, struct publication *publication);
+
+enum rule_kind {
+    RULE_FAILURE, /* of one key; the others are for a prefix */
+    RULE_ABORT,
+    RULE_PROMISE,
+    RULE_BROKEN_PROMISE,
+};
+
+#define RULES(kind) (1U << (kind))
+#define RULES_THAT_FAIL (RULES(RULE_FAILURE) | RULES(RULE_ABORT) | RULES(RULE_BROKEN_PROMISE))
+
+struct rule {
+    struct ordered_node node;
+    struct ordered_node in_caller; /* a promise, by its tag */
+    struct name *name;
+    enum rule_kind kind;
+    struct site site;
+    struct verdict *verdict; /* NULL for a promise */
+    int64_t since;
+    struct timer timer;
+};
+
+static inline struct rule *rule_of(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct rule, node);
+}
+
+struct rule_search {
+    unsigned kinds;
+    bool or_later;            /* a rule for a later step counts too */
+    const struct site *owner; /* only this user's rules; NULL for anyone's */
+};
+
+/* The most specific rule that covers the key. */
+struct rule *rule_find(struct rendezvous *rv, struct name *name, int64_t step,
+                       struct rule_search search);
+void rule_free(struct rendezvous *rv, struct rule *rule);
+
+/* Keeps it for a NULL verdict. Otherwise its readers get the verdict. */
+void promise_end(struct rendezvous *rv, struct rule *promise, struct verdict *verdict);
+
+struct record {
+    struct ordered_node node;
+    TAILQ_ENTRY(record) link;
+    struct name *name;
+    enum release_reason reason;
+    int64_t time;
+    const char *host; /* of the last reader; these two are empty if there was none */
+    char user[];
+};
+
+static inline struct record *record_of(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct record, node);
+}
+
+/* Without memory, nothing is remembered. */
+void history_add(struct rendezvous *rv, struct name *name, int64_t step, enum release_reason reason,
+                 const char *user, const char *host);
+void history_forget(struct rendezvous *rv, struct name *name);
+void history_trim(struct rendezvous *rv, size_t records);
+
+/* What this daemon knows about a key that it cannot serve. */
+struct diagnosis {
+    struct error account; /* only its message counts */
+    const struct site *site;
+    enum stack_role role;
+};
+void diagnose(struct rendezvous *rv, struct name *name, int64_t step, bool newest,
+              struct diagnosis *diagnosis);
