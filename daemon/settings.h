@@ -99,6 +99,7 @@ struct limit_settings {
 struct settings {
     char *name;
     char *socket;
+    bool socket_is_default; /* then its folder is made if it is missing */
     int64_t socket_mode;
     char *socket_group; /* or NULL */
     char *listen;       /* port 0: any free one */

@@ -10,6 +10,7 @@ struct config_source {
     const char *file;             /* or NULL */
     const char *const *overrides; /* "SECTION.KEY=VALUE" */
     size_t override_count;
+    const char *given_socket; /* the path of a socket from systemd, which outranks all; or NULL */
 };
 
 /* Free the result with config_free. On failure there is nothing to free, and `error` names the
@@ -24,6 +25,9 @@ bool config_keep_restart_keys(struct settings *next, const struct settings *curr
 
 /* Writes a file that loads as the same settings. */
 void config_print(FILE *stream, const struct settings *settings);
+
+/* Writes a file that explains every key, with its default as a comment. */
+void config_print_keys(FILE *stream);
 
 /* Frees the contents, and leaves zeros. */
 void config_free(struct settings *settings);

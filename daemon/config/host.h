@@ -1,0 +1,16 @@
+/* The settings that depend on the host and the user. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/settings.h"
+
+/* Fills in those that were left at "auto". */
+bool host_fill_settings(struct settings *settings, struct error *error);
+
+/* `path` with "~/" expanded, or, if it is relative, taken from the folder of `file`, which may be
+ * NULL. The caller frees it. */
+char *host_anchor_path(const char *path, const char *file, struct error *error);
+
+/* The lowest memory limit of a process's cgroup and those above it, or UINT64_MAX. `membership`
+ * is a file like /proc/self/cgroup, and `mount` a folder like /sys/fs/cgroup. */
+uint64_t host_cgroup_memory(const char *membership, const char *mount);

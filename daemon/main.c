@@ -1,0 +1,262 @@
+/* The process around the daemon: its command line, limits, signals and exit code. */
+#include "common/cluster_key.h"
+#include "common/text.h"
+#include "daemon/config/options.h"
+#include "daemon/daemon.h"
+#include "daemon/report/log.h"
+#include "daemon/report/metrics.h"
+#include "daemon/systemd.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <event2/thread.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define EXIT_USAGE 2
+
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+
+struct process {
+    const struct config_source *source;
+    struct settings *settings;
+    struct event_base *base;
+    struct event *signals[ARRAY_SIZE(handled_signals)];
+    struct event *heartbeat;
+    struct daemon *daemon;
+    struct metrics *metrics;
+    bool is_stopping;
+};
+
+static void complain(const char *kind, const struct error *error)
+{
+    fprintf(stderr, "tensord: %s", kind);
+    text_print_escaped(stderr, bytes_of_string(error->message));
+    fputc('\n', stderr);
+}
+
+static bool try_reload(struct process *process, struct error *error)
+{
+    /* A pipe would now be empty, or would block the loop. */
+    struct stat file;
+    const char *path = process->source->file;
+    if (path && stat(path, &file) == 0 && !S_ISREG(file.st_mode))
+        return error_set(error, STATUS_FAILED_PRECONDITION, "%s is not a regular file", path);
+
+    struct settings next;
+    if (!config_load(process->source, &next, error))
+        return false;
+    bool ok = config_keep_restart_keys(&next, process->settings, error) &&
+              daemon_reload(process->daemon, &next, error);
+    config_free(&next);
+    return ok;
+}
+
+static void reload(struct process *process)
+{
+    struct error error;
+    systemd_notify_reloading();
+    if (try_reload(process, &error)) {
+        log_configure(process->settings->log_level, process->settings->log_format);
+        log_info("reloaded the settings");
+    } else {
+        log_error("reload failed, so the old settings stay in force: %s", error.message);
+    }
+    systemd_notify_ready(daemon_context(process->daemon));
+}
+
+static void on_signal(evutil_socket_t number, short what, void *argument)
+{
+    (void)what;
+    struct process *process = argument;
+    if (number != SIGHUP) {
+        process->is_stopping = true;
+        systemd_notify_stopping(daemon_context(process->daemon));
+        daemon_stop(process->daemon);
+    } else if (!process->is_stopping) {
+        reload(process);
+    }
+}
+
+static void on_libevent_message(int severity, const char *message)
+{
+    log_message(severity >= EVENT_LOG_WARN ? LEVEL_WARNING : LEVEL_DEBUG, "libevent: %s", message);
+}
+
+static void raise_soft_limit(int resource)
+{
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(resource, &limit);
+    }
+}
+
+/* Otherwise a client's socket could become descriptor 2, and be sent the log. */
+static void fill_standard_descriptors(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)
+            return;
+}
+
+static bool make_loop(struct process *process, struct error *error)
+{
+    event_set_log_callback(on_libevent_message);
+    struct event_config *config = evthread_use_pthreads() == 0 ? event_config_new() : NULL;
+    if (config) {
+        event_config_set_flag(config, EVENT_BASE_FLAG_IGNORE_ENV);
+        process->base = event_base_new_with_config(config);
+        event_config_free(config);
+    }
+    bool ok = process->base;
+    for (size_t i = 0; ok && i < ARRAY_SIZE(handled_signals); i++) {
+        process->signals[i] = evsignal_new(process->base, handled_signals[i], on_signal, process);
+        ok = process->signals[i] && event_add(process->signals[i], NULL) == 0;
+    }
+    return ok || error_set_errno(error, errno, "cannot make the event loop");
+}
+
+static bool make_socket_folder(const struct settings *settings, struct error *error)
+{
+    if (settings->socket_is_default)
+        return socket_path_default(&(struct socket_path){0}, true, error);
+    if (strcmp(settings->socket, SOCKET_PATH_SYSTEM) == 0 && mkdir("/run/tensord", 0755) == 0)
+        chmod("/run/tensord", 0755); /* whatever the umask */
+    return true;
+}
+
+static bool start(struct process *process, int socket_fd, struct error *error)
+{
+    if (!make_loop(process, error) || !make_socket_folder(process->settings, error))
+        return false;
+    process->daemon = daemon_new(process->base, process->settings, socket_fd, error);
+    if (!process->daemon)
+        return false;
+    if (process->settings->metrics && !(process->metrics = metrics_new(process->daemon, error)))
+        return false;
+    return systemd_start_heartbeat(daemon_context(process->daemon), &process->heartbeat, error);
+}
+
+static void announce(struct process *process)
+{
+    json_t *status = daemon_status(process->daemon);
+    const char *address = json_string_value(json_object_get(status, "address"));
+    log_info("ready: tensord " TENSORD_VERSION " as %s, socket %s, address %s%s%s",
+             process->settings->name, process->settings->socket,
+             address ? address : process->settings->listen, process->metrics ? ", metrics " : "",
+             process->metrics ? metrics_address(process->metrics) : "");
+    json_decref(status);
+    systemd_notify_ready(daemon_context(process->daemon));
+}
+
+static void tear_down(struct process *process)
+{
+    metrics_free(process->metrics);
+    if (process->heartbeat)
+        event_free(process->heartbeat);
+    /* A late signal must not kill a process that is about to exit cleanly. */
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
+        if (process->signals[i])
+            event_free(process->signals[i]);
+        signal(handled_signals[i], SIG_IGN);
+    }
+    daemon_free(process->daemon);
+    if (process->base)
+        event_base_free(process->base);
+    libevent_global_shutdown();
+}
+
+static bool blames_the_settings(enum status status)
+{
+    return status == STATUS_INVALID_ARGUMENT || status == STATUS_NOT_FOUND ||
+           status == STATUS_PERMISSION_DENIED;
+}
+
+static int serve(const struct config_source *source, struct settings *settings, int socket_fd)
+{
+    signal(SIGPIPE, SIG_IGN);
+    raise_soft_limit(RLIMIT_MEMLOCK);
+    raise_soft_limit(RLIMIT_NOFILE);
+    log_configure(settings->log_level, settings->log_format);
+
+    struct process process = {.source = source, .settings = settings};
+    struct error error;
+    int code = EXIT_SUCCESS;
+    if (start(&process, socket_fd, &error)) {
+        announce(&process);
+        if (event_base_dispatch(process.base) < 0)
+            code = EXIT_FAILURE;
+    } else {
+        log_error("cannot start: %s", error.message);
+        code = blames_the_settings(error.status) ? EXIT_USAGE : EXIT_FAILURE;
+    }
+    tear_down(&process);
+    log_flush();
+    return code;
+}
+
+/* A bad key is only a warning: files are often checked on another host, or by another user. */
+static void check(const struct settings *settings, bool quiet)
+{
+    struct cluster_keys keys;
+    struct error error;
+    bool is_made_later = settings->key_file_is_default && access(settings->key_file, F_OK) < 0;
+    if (!is_made_later && !cluster_keys_read(settings->key_file, &keys, &error))
+        complain("warning: ", &error);
+    explicit_bzero(&keys, sizeof(keys));
+    if (!quiet)
+        config_print(stdout, settings);
+}
+
+static int run(const struct options *options)
+{
+    struct config_source source = options->source;
+    struct settings settings;
+    struct socket_path given;
+    struct error error;
+    int socket_fd;
+    bool ok = systemd_take_socket(&socket_fd, &given, &error);
+    source.given_socket = socket_fd >= 0 ? given.text : NULL;
+    if (!ok || !config_load(&source, &settings, &error)) {
+        complain("", &error);
+        return EXIT_USAGE;
+    }
+    int code = EXIT_SUCCESS;
+    if (options->action == ACTION_CHECK)
+        check(&settings, options->quiet);
+    else
+        code = serve(&source, &settings, socket_fd);
+    config_free(&settings);
+    return code;
+}
+
+int main(int argc, char **argv)
+{
+    fill_standard_descriptors();
+    struct options options;
+    struct error error;
+    int code = EXIT_SUCCESS;
+    if (!options_parse(argc, argv, &options, &error)) {
+        complain("", &error);
+        code = EXIT_USAGE;
+    } else if (options.action == ACTION_HELP) {
+        fputs(options_help, stdout);
+    } else if (options.action == ACTION_VERSION) {
+        puts("tensord " TENSORD_VERSION);
+    } else if (options.action == ACTION_KEYS) {
+        config_print_keys(stdout);
+    } else {
+        code = run(&options);
+    }
+    options_free(&options);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        perror("tensord: cannot write the output");
+        code = EXIT_FAILURE;
+    }
+    return code;
+}
