@@ -1,0 +1,37 @@
+# Tests of real processes. PYTEST_FLAGS='-k NAME' picks some; HOSTS=A,B replaces the lab by real hosts.
+TESTED_PROGRAMS := $(addprefix $(BUILD)/,tensord tensorctl driver)
+INTEGRATION = $(PYTHON) -m pytest -q -p no:cacheprovider tests/integration --build=$(BUILD) \
+	$(if $(HOSTS),--hosts=$(HOSTS))
+
+$(BUILD)/driver: $(call objects,$(call sources,tests/integration/driver)) $(BUILD)/libclient.a \
+		$(BUILD)/libcommon.a
+	@echo "LD $@"
+	@$(LINK) -o $@ $^ $(COMMON_LIBS)
+
+.PHONY: tested-programs integration integration-asan integration-tsan integration-lab \
+	integration-long chaos-long load
+tested-programs: $(TESTED_PROGRAMS)
+
+integration: tested-programs
+	@$(INTEGRATION) -m 'not lab' $(PYTEST_FLAGS)
+
+integration-asan integration-tsan: integration-%:
+	@$(MAKE) VARIANT=$* integration
+
+# These run on the audit build, which asserts the daemon's own books.
+ifeq ($(VARIANT),)
+integration-lab integration-long chaos-long:
+	@$(MAKE) VARIANT=audit $@
+else
+integration-lab: tested-programs
+	@$(INTEGRATION) -m lab $(PYTEST_FLAGS)
+
+integration-long: tested-programs
+	@$(INTEGRATION) --long --lab-memory=6144 -m long -k 'not chaos' $(PYTEST_FLAGS)
+
+chaos-long: tested-programs
+	@$(INTEGRATION) --long -m long -k chaos -s $(PYTEST_FLAGS)
+endif
+
+load: tested-programs
+	@$(PYTHON) tests/integration/load.py --build=$(BUILD)

@@ -1,0 +1,174 @@
+/* Commands that start operations. With "count", a publish or receive is repeated at the following
+ * steps, and a publish with the following seeds. */
+#include "tests/integration/driver/driver.h"
+
+#define FLAG(name)            \
+    {                         \
+#name, TENSORD_##name \
+    }
+
+static const struct {
+    const char *name;
+    uint64_t value;
+} flag_names[] = {
+    FLAG(ASYNC),         FLAG(MORE),         FLAG(CHECKSUM), FLAG(LEND),      FLAG(HAND_OVER),
+    FLAG(KEEP),          FLAG(DEAD),         FLAG(NEWEST),   FLAG(NO_WAIT),   FLAG(FAIL_FAST),
+    FLAG(CONFIRM_LATER), FLAG(MAY_ALLOCATE), FLAG(PREFIX),   FLAG(ALL_STEPS),
+};
+
+static uint64_t flags_of(json_t *arguments)
+{
+    uint64_t flags = 0;
+    for (size_t i = 0; i < ARRAY_SIZE(flag_names); i++) {
+        if (json_is_true(json_object_get(arguments, flag_names[i].name)))
+            flags |= flag_names[i].value;
+    }
+    return flags;
+}
+
+#define COMMON_OPTIONS(arguments)                                                   \
+    .flags = flags_of(arguments), .space = text_field(arguments, "space"),          \
+    .name = text_field(arguments, "name"), .step = number_field(arguments, "step"), \
+    .site = {(uint32_t)number_field(arguments, "table"), number_field(arguments, "handle")}
+
+static uint32_t dtype_of(json_t *arguments)
+{
+    const char *name = text_field(arguments, "dtype");
+    return name ? tensord_dtype_by_name(name) : (uint32_t)number_field(arguments, "dtype");
+}
+
+static const uint64_t *dims_of(struct driver *driver, json_t *arguments, uint32_t *rank)
+{
+    json_t *shape = json_object_get(arguments, "shape");
+    *rank = (uint32_t)json_array_size(shape);
+    uint64_t *dims = scratch_alloc(driver, *rank * sizeof(*dims));
+    for (size_t i = 0; i < *rank; i++)
+        dims[i] = json_integer_value(json_array_get(shape, i));
+    return dims;
+}
+
+static struct tensord_range range_of(struct driver *driver, json_t *object)
+{
+    struct buffer *buffer = buffer_field(driver, object);
+    struct tensord_range range = {
+        .base = buffer ? buffer->data : NULL,
+        .offset = number_field(object, "offset"),
+        .length = number_field(object, "length"),
+        .count = number_field(object, "count"),
+        .stride = number_field(object, "stride"),
+    };
+    json_t *list = json_object_get(object, "indexes");
+    if (list) {
+        range.count = json_array_size(list);
+        uint32_t *indexes = scratch_alloc(driver, range.count * sizeof(*indexes));
+        for (size_t i = 0; i < range.count; i++)
+            indexes[i] = (uint32_t)json_integer_value(json_array_get(list, i));
+        range.indexes = indexes;
+    }
+    return range;
+}
+
+static const struct tensord_range *ranges_of(struct driver *driver, json_t *arguments,
+                                             const char *key, size_t *count)
+{
+    json_t *list = json_object_get(arguments, key);
+    if (!list)
+        return NULL;
+    *count = json_array_size(list);
+    struct tensord_range *ranges = scratch_alloc(driver, *count * sizeof(*ranges));
+    for (size_t i = 0; i < *count; i++)
+        ranges[i] = range_of(driver, json_array_get(list, i));
+    return ranges;
+}
+
+/* Keeps `op`, and answers with its number, and with its result if it has ended. */
+static json_t *started(struct driver *driver, tensord_status status, tensord_op *op,
+                       tensord_error *error)
+{
+    if (status)
+        return outcome(status, error);
+    json_t *answer = tensord_op_done(op) ? describe_op(op) : json_object();
+    json_object_set_new(answer, "op", json_integer((json_int_t)handles_add(&driver->ops, op)));
+    return answer;
+}
+
+json_t *do_publish(struct driver *driver, json_t *arguments)
+{
+    struct bytes user_data = hex_field(driver, arguments, "user_data");
+    struct tensord_publish_options *options = TENSORD_OPTIONS(
+        publish, COMMON_OPTIONS(arguments), .dtype = dtype_of(arguments),
+        .data = hex_field(driver, arguments, "data").data, .bytes = number_field(arguments, "size"),
+        .readers = number_field(arguments, "readers"),
+        .keep_last = number_field(arguments, "keep_last"), .ttl_ns = number_field(arguments, "ttl"),
+        .user_data = user_data.data, .user_data_size = user_data.size);
+    options->dims = dims_of(driver, arguments, &options->rank);
+    options->ranges = ranges_of(driver, arguments, "ranges", &options->range_count);
+    struct buffer *buffer = buffer_field(driver, arguments);
+    uint8_t *generated = NULL;
+    if (buffer)
+        options->data = buffer->data;
+    else if (!options->data && !options->ranges && options->bytes)
+        options->data = generated = scratch_alloc(driver, options->bytes);
+
+    uint64_t seed = number_field(arguments, "seed");
+    for (int64_t left = number_field(arguments, "count");; left--, options->step++, seed++) {
+        if (generated)
+            pattern_fill(generated, options->bytes, seed);
+        tensord_op *op = NULL;
+        tensord_error *error = NULL;
+        tensord_status status = tensord_publish(driver->client, options, &op, &error);
+        if (status || left <= 1)
+            return started(driver, status, op, error);
+        handles_add(&driver->ops, op);
+    }
+}
+
+json_t *do_receive(struct driver *driver, json_t *arguments)
+{
+    struct buffer *buffer = buffer_field(driver, arguments);
+    struct tensord_receive_options *options = TENSORD_OPTIONS(
+        receive, COMMON_OPTIONS(arguments), .peer = text_field(arguments, "peer"),
+        .reference = text_field(arguments, "reference"),
+        .mode = (tensord_mode)number_field(arguments, "mode"),
+        .timeout_ns = number_field(arguments, "timeout"), .ttl_ns = number_field(arguments, "ttl"),
+        .data = buffer ? buffer->data : NULL, .bytes = buffer ? buffer->size : 0,
+        .dtype = dtype_of(arguments));
+    options->dims = dims_of(driver, arguments, &options->rank);
+    options->ranges = ranges_of(driver, arguments, "ranges", &options->range_count);
+    options->selection = ranges_of(driver, arguments, "selection", &options->selection_count);
+
+    for (int64_t left = number_field(arguments, "count");; left--, options->step++) {
+        tensord_op *op = NULL;
+        tensord_error *error = NULL;
+        tensord_status status = tensord_receive(driver->client, options, &op, &error);
+        if (status || left <= 1)
+            return started(driver, status, op, error);
+        handles_add(&driver->ops, op);
+    }
+}
+
+#define FAIL_OPTIONS(arguments)                                                                   \
+    TENSORD_OPTIONS(                                                                              \
+        fail, COMMON_OPTIONS(arguments), .code = (tensord_status)number_field(arguments, "code"), \
+        .message = text_field(arguments, "message"), .ttl_ns = number_field(arguments, "ttl"))
+
+/* A command that makes one call, given all of its arguments but the last two. */
+#define SIMPLE_COMMAND(name, ...)                                         \
+    json_t *do_##name(struct driver *driver, json_t *arguments)           \
+    {                                                                     \
+        tensord_op *op = NULL;                                            \
+        tensord_error *error = NULL;                                      \
+        tensord_status status = tensord_##name(__VA_ARGS__, &op, &error); \
+        return started(driver, status, op, error);                        \
+    }
+
+SIMPLE_COMMAND(fail, driver->client, FAIL_OPTIONS(arguments))
+SIMPLE_COMMAND(remove, driver->client, TENSORD_OPTIONS(key, COMMON_OPTIONS(arguments)))
+SIMPLE_COMMAND(promise, driver->client, TENSORD_OPTIONS(key, COMMON_OPTIONS(arguments)))
+SIMPLE_COMMAND(finish, *handles_at(&driver->ops, number_field(arguments, "op")),
+               FAIL_OPTIONS(arguments))
+SIMPLE_COMMAND(query, driver->client,
+               TENSORD_OPTIONS(query, COMMON_OPTIONS(arguments),
+                               .topic = text_field(arguments, "topic"),
+                               .argument = text_field(arguments, "argument"),
+                               .timeout_ns = number_field(arguments, "timeout")))

@@ -1,0 +1,65 @@
+"""Daemons on two hosts, which may be one machine twice."""
+
+import contextlib
+
+from harness.daemon import Daemon
+
+# A busy machine can silence an emulated guest for longer than the defaults allow.
+PATIENT = {"timeouts.peer": "60s", "timeouts.grace": "30s"}
+
+
+class Cluster:
+    def __init__(self, hosts, transport):
+        self.hosts, self.transport = hosts, transport
+        self.daemons = []
+
+    def daemon(self, settings=None, on=0, start=True, **options):
+        """A new daemon on hosts[on], stopped and checked after the test. See Daemon for options."""
+        defaults = {
+            "daemon.name": f"node{len(self.daemons) + 1}",
+            "daemon.transport": self.transport,
+        }
+        self.daemons.append(Daemon(self.hosts[on], {**defaults, **(settings or {})}, **options))
+        return self.daemons[-1].start() if start else self.daemons[-1]
+
+    def pair(self, settings=None, **options):
+        return tuple(self.daemon({**PATIENT, **(settings or {})}, on, **options) for on in (0, 1))
+
+    @contextlib.contextmanager
+    def cut(self):
+        """Loses every packet between two guests or namespaces, and tells neither of them."""
+        self.for_each_neighbour("replace {} dev {} lladdr 02:00:00:00:ff:ff")
+        try:
+            yield
+        finally:
+            self.for_each_neighbour("del {} dev {}")
+
+    def for_each_neighbour(self, action):
+        for host, other in zip(self.hosts, reversed(self.hosts), strict=True):
+            lines = [f"neighbour {action.format(*cable)}\n" for cable in other.cables]
+            assert lines, "only the tests' own networks may be cut"
+            host.run(["ip", "-batch", "-"], input="".join(lines).encode())
+
+    def close(self):
+        with contextlib.ExitStack() as stack:
+            for daemon in self.daemons:
+                stack.callback(daemon.close)
+
+
+class SharedPair:
+    """Two daemons that serve test after test, and are emptied in between."""
+
+    def __init__(self, hosts, transport):
+        self.cluster = Cluster(hosts, transport)
+        self.cluster.pair()
+
+    def tidy(self):
+        for daemon in self.cluster.daemons:
+            daemon.thaw()
+        for daemon in self.cluster.daemons:
+            daemon.close_clients()
+            daemon.assert_healthy()
+            with daemon.probe() as client:
+                client.remove("", prefix=True)
+        for daemon in self.cluster.daemons:
+            daemon.wait_for(receives=0, parked_requests=0)
