@@ -14,6 +14,7 @@ struct caller {
     /* Kept by rendezvous, by tag. */
     struct ordered_set receives;
     struct ordered_set promises;
+    size_t receive_count;
 };
 
 /* A place in a caller's code. Only a failure looks into it. */

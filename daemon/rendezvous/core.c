@@ -80,12 +80,6 @@ void rendezvous_on_time(struct rendezvous *rv)
     }
 }
 
-bool limit_check(uint64_t used, int64_t limit, const char *key, struct error *error)
-{
-    return used < (uint64_t)limit || error_set(error, STATUS_RESOURCE_EXHAUSTED,
-                                               "limits.%s (%" PRId64 ") is reached", key, limit);
-}
-
 bool bookkeeping_charge(struct rendezvous *rv, size_t *charged, size_t size, struct error *error)
 {
     uint64_t limit = rv->settings->limits.bookkeeping;

@@ -1,6 +1,7 @@
 /* The state that the files of this folder share, with timers, limits and verdicts. */
 #pragma once
 
+#include "daemon/limits.h"
 #include "daemon/rendezvous/link.h"
 #include "daemon/rendezvous/rendezvous.h"
 
@@ -103,9 +104,6 @@ static inline int64_t timer_time(const struct timer *timer)
 {
     return timer->node.major;
 }
-
-/* Fails, naming `key` of [limits], if there is no room for one more. */
-bool limit_check(uint64_t used, int64_t limit, const char *key, struct error *error);
 
 /* Counts bytes against limits.bookkeeping, and adds them to `charged`. */
 bool bookkeeping_charge(struct rendezvous *rv, size_t *charged, size_t size, struct error *error);

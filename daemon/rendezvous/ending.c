@@ -39,6 +39,7 @@ static void retire(struct receive *receive)
     receive->state = RECEIVE_OVER;
     receive->attempt.is_open = false;
     ordered_remove(&receive->site.caller->receives, &receive->in_caller);
+    receive->site.caller->receive_count--;
     receive->rv->counters->receives--;
     receive_free_if_unused(receive);
 }

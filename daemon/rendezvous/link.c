@@ -93,6 +93,13 @@ bool rendezvous_is_moving(struct rendezvous *rv)
     return false;
 }
 
+void rendezvous_drop_claims(struct rendezvous *rv)
+{
+    struct rv_peer *peer;
+    LIST_FOREACH (peer, &rv->peers, link_in_all)
+        serves_lapse(peer, "this daemon stopped before the reader confirmed");
+}
+
 static void set_trouble(struct rv_route *route, const struct error *why)
 {
     verdict_unref(route->trouble);

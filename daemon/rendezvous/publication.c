@@ -11,7 +11,7 @@ static void list(struct rendezvous *rv, struct publication *publication);
 static void destroy(struct rendezvous *rv, struct publication *publication)
 {
     timer_clear(rv, &publication->timer);
-    rv->io->free_ranges(rv->host, publication->ranges);
+    rv->io->free_ranges(publication->ranges);
     bookkeeping_refund(rv, &publication->charged);
     name_unref(rv, publication->name);
     caller_unref(publication->site.caller);
@@ -253,7 +253,7 @@ bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
         call_admit(rv->settings, call, false, &key, error) && check_request(rv, request, error);
     struct publication *publication = is_valid ? publication_new(rv, call, request) : NULL;
     if (!publication) {
-        rv->io->free_ranges(rv->host, request->ranges);
+        rv->io->free_ranges(request->ranges);
         return is_valid ? error_no_memory(error) : false;
     }
 

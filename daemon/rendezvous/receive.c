@@ -43,7 +43,7 @@ void receive_free_if_unused(struct receive *receive)
     if (receive->state < RECEIVE_HELD || receive->work != RECEIVE_IDLE)
         return;
     if (receive->buffer)
-        rv->io->free_ranges(rv->host, receive->buffer);
+        rv->io->free_ranges(receive->buffer);
     receive->buffer = NULL;
     bookkeeping_refund(rv, &receive->charged);
     if (receive->state != RECEIVE_OVER || receive->owes_settle)
@@ -221,10 +221,10 @@ void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag
 {
     struct receive *receive = receive_in_caller(ordered_find(&caller->receives, 0, tag));
     if (!receive || receive->state != RECEIVE_UNSENT || !receive->awaits_offer) {
-        rv->io->free_ranges(rv->host, buffer);
+        rv->io->free_ranges(buffer);
         return;
     }
-    rv->io->free_ranges(rv->host, receive->buffer);
+    rv->io->free_ranges(receive->buffer);
     receive->buffer = buffer;
     struct error error;
     if (!bookkeeping_charge(rv, &receive->charged, range_list_footprint(buffer), &error)) {
@@ -294,7 +294,7 @@ bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
     struct receive *receive =
         check_request(rv, call, request, error) ? receive_new(rv, call, request, error) : NULL;
     if (!receive) {
-        rv->io->free_ranges(rv->host, request->buffer);
+        rv->io->free_ranges(request->buffer);
         free(request->selection);
         return false;
     }
@@ -304,6 +304,7 @@ bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
     ordered_insert(&call->site.caller->receives, &receive->in_caller, 0, call->tag);
     TAILQ_INSERT_TAIL(&request->route->receives, receive, link_in_route);
     rv->counters->receives++;
+    call->site.caller->receive_count++;
     int64_t timeout = request->timeout ? request->timeout : rv->settings->timeouts.receive;
     timer_set(rv, &receive->timer, receive->since + timeout, receive_on_deadline);
     receive_proceed(receive);

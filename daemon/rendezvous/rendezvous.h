@@ -59,12 +59,11 @@ struct rendezvous_io {
     void (*wake_at)(void *host, int64_t time);
     enum digest_start (*digest)(void *host, struct digest *digest);
     /* An encoded stack, which the caller frees. */
-    struct bytes (*describe)(void *host, const struct site *site, enum stack_role role,
-                             bool leaves_host);
+    struct bytes (*describe)(const struct site *site, enum stack_role role, bool leaves_host);
     /* A failure that no local caller waits for. */
     void (*report)(void *host, const struct failure *failure);
     /* Lets go of a publication's or a receive's ranges, and the memory that they are in. */
-    void (*free_ranges)(void *host, struct range_list *ranges);
+    void (*free_ranges)(struct range_list *ranges);
 
     void (*done)(struct caller *caller, uint64_t tag, const struct outcome *outcome);
     void (*need_buffer)(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
@@ -79,6 +78,10 @@ struct rendezvous *rendezvous_new(const struct rendezvous_io *io, void *host, ui
 
 /* Ends every publication, failure, promise and record, for a daemon that is stopping. */
 void rendezvous_empty(struct rendezvous *rv);
+
+/* For the same, once every link is down: readers' claims lapse, so that lenders hear their release.
+ */
+void rendezvous_drop_claims(struct rendezvous *rv);
 
 /* After rendezvous_empty, with every peer and route freed. Accepts NULL. */
 void rendezvous_free(struct rendezvous *rv);

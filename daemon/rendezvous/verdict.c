@@ -58,5 +58,5 @@ struct bytes site_describe(struct rendezvous *rv, const struct site *site, enum 
 {
     if (!site || !site->caller)
         return (struct bytes){0};
-    return rv->io->describe(rv->host, site, role, for_peer && !peer_is_self(for_peer));
+    return rv->io->describe(site, role, for_peer && !peer_is_self(for_peer));
 }

@@ -1,0 +1,17 @@
+/* The listening Unix socket and its file. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/context.h"
+
+struct listener;
+
+/* Takes the accepted socket. */
+typedef void listener_accepted(void *argument, int fd);
+
+/* Takes `inherited_fd`, or if that is -1, makes the socket that the settings name. */
+struct listener *listener_new(struct context *context, int inherited_fd,
+                              listener_accepted *accepted, void *argument, struct error *error);
+
+/* Removes the file if it made one. Accepts NULL. */
+void listener_free(struct listener *listener);

@@ -1,0 +1,63 @@
+#include "daemon/local/client.h"
+#include "daemon/local/listener.h"
+
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static void on_accepted(void *local, int fd)
+{
+    client_accept(local, fd);
+}
+
+struct local *local_new(const struct local_services *services, int socket_fd, struct error *error)
+{
+    struct local *local = calloc(1, sizeof(*local));
+    if (!local) {
+        error_no_memory(error);
+        return NULL;
+    }
+    local->services = *services;
+    local->pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    local->listener = listener_new(services->context, socket_fd, on_accepted, local, error);
+    if (!local->listener) {
+        local_free(local);
+        return NULL;
+    }
+    return local;
+}
+
+void local_stop_accepting(struct local *local)
+{
+    local->is_stopping = true;
+    listener_free(local->listener);
+    local->listener = NULL;
+}
+
+void local_close_all(struct local *local)
+{
+    struct client *client;
+    struct client *next;
+    LIST_FOREACH_SAFE (client, &local->clients, link, next)
+        client_disconnect(client, "lost its daemon");
+}
+
+void local_free(struct local *local)
+{
+    if (!local)
+        return;
+    AUDIT(LIST_EMPTY(&local->clients) && ordered_is_empty(&local->accounts));
+    listener_free(local->listener);
+    if (local->pidfd >= 0)
+        close(local->pidfd);
+    free(local);
+}
+
+uint64_t local_most_descriptors(const struct local *local)
+{
+    uint64_t most = 0;
+    const struct client *client;
+    LIST_FOREACH (client, &local->clients, link)
+        most = MAX(most, client->region_count);
+    return most;
+}

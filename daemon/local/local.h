@@ -1,0 +1,51 @@
+/* The Unix socket: clients, their regions and their requests. Loop thread only. */
+#pragma once
+
+#include "daemon/context.h"
+#include "daemon/rendezvous/rendezvous.h"
+
+#include <jansson.h>
+
+struct debug_store;
+struct local;
+struct peers;
+struct reports;
+
+/* The parts of the daemon that requests reach. */
+struct local_services {
+    struct context *context;
+    struct rendezvous *rv;
+    struct peers *peers;
+    struct reports *reports;
+    struct debug_store *debug_store;
+    json_t *(*status)(void *daemon, const char *user); /* NULL: everyone's clients */
+    void *daemon;
+};
+
+/* Listens on `socket_fd`, which it takes, or if that is -1 on the settings' socket. */
+struct local *local_new(const struct local_services *services, int socket_fd, struct error *error);
+
+/* Takes no more clients, and no more publishes, receives or promises. */
+void local_stop_accepting(struct local *local);
+
+/* Sends what it can of what is queued, and closes every connection. */
+void local_close_all(struct local *local);
+
+/* Once rendezvous holds nothing and the workers are idle. Accepts NULL. */
+void local_free(struct local *local);
+
+/* The "clients" of `status`: those of `user`, or all for NULL. */
+json_t *local_describe_clients(struct local *local, const char *user);
+
+/* The most that one user's regions take, and the most descriptors that one client has here. */
+uint64_t local_largest_account(const struct local *local);
+uint64_t local_most_descriptors(const struct local *local);
+
+/* The parts of rendezvous_io that concern clients. */
+void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *outcome);
+void local_on_need_buffer(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
+                          uint64_t bytes);
+void local_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
+                       bool is_snapshot);
+struct bytes local_describe_site(const struct site *site, enum stack_role role, bool leaves_host);
+void local_free_ranges(struct range_list *ranges);

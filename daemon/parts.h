@@ -1,0 +1,27 @@
+/* What a daemon is made of, for daemon.c and status.c. */
+#pragma once
+
+#include "daemon/daemon.h"
+
+struct daemon {
+    struct context context;
+    struct settings *settings;
+    int64_t start_time;
+    struct reports *reports;
+    struct debug_store *debug_store;
+    struct rendezvous *rv;
+    struct peers *peers;
+    struct local *local;
+    struct event *alarm; /* rendezvous's */
+
+    enum {
+        DAEMON_RUNNING,
+        DAEMON_DRAINING,
+        DAEMON_CLOSING_LINKS,
+    } state;
+    struct event *stop_poll;
+    int64_t drain_end;
+};
+
+/* `status` with the clients of `user` alone, or all of them for NULL. */
+json_t *daemon_status_for(void *daemon, const char *user);

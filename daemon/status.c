@@ -1,0 +1,79 @@
+/* The answer to `tensorctl status`. */
+#include "common/json.h"
+#include "daemon/local/local.h"
+#include "daemon/parts.h"
+#include "daemon/peer/peers.h"
+
+#include <inttypes.h>
+
+static json_t *describe_counters(const struct counters *counters)
+{
+    json_t *object = json_object();
+#define X(name, help) json_object_set_new(object, #name, json_integer((json_int_t)counters->name));
+    COUNTER_LIST(X)
+    GAUGE_LIST(X)
+#undef X
+    return object;
+}
+
+static json_t *describe_transfers(const struct counters *counters)
+{
+    json_t *object = json_object();
+    for (int status = 0; status < STATUS_COUNT; status++)
+        json_object_set_new(object, status_name(status),
+                            json_integer((json_int_t)counters->transfers[status]));
+    return object;
+}
+
+static json_t *describe_limits(const struct daemon *daemon)
+{
+    const struct counters *used = &daemon->context.counters;
+    const struct limit_settings *limits = &daemon->settings->limits;
+    const struct {
+        const char *key;
+        uint64_t used;
+        uint64_t limit;
+    } rows[] = {
+        {"memory", used->memory_bytes, limits->memory},
+        {"memory_per_user", local_largest_account(daemon->local), limits->memory_per_user},
+        {"regions", used->regions, limits->regions},
+        {"descriptors", local_most_descriptors(daemon->local), limits->descriptors},
+        {"tensors", used->tensors, limits->tensors},
+        {"parked_requests", used->parked_requests, limits->parked_requests},
+        {"receives", used->receives, limits->receives},
+        {"clients", used->clients, limits->clients},
+        {"debug_tables", used->debug_table_bytes, limits->debug_tables},
+        {"bookkeeping", used->bookkeeping_bytes, limits->bookkeeping},
+    };
+    json_t *object = json_object();
+    for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
+        json_object_set_new(object, rows[i].key,
+                            json_pack("{sI sI}", "used", (json_int_t)rows[i].used, "limit",
+                                      (json_int_t)rows[i].limit));
+    return object;
+}
+
+json_t *daemon_status_for(void *argument, const char *user)
+{
+    static const char *const transports[] = {
+        [TRANSPORT_AUTO] = "auto", [TRANSPORT_RDMA] = "rdma", [TRANSPORT_TCP] = "tcp"};
+    struct daemon *daemon = argument;
+    const struct settings *settings = daemon->settings;
+    const struct counters *counters = &daemon->context.counters;
+    json_t *status = json_pack(
+        "{so ss so so so sf ss so so so so}", "name", json_of_string(settings->name), "version",
+        TENSORD_VERSION, "boot", json_sprintf("%016" PRIx64, daemon->context.boot), "address",
+        json_of_string(peers_address(daemon->peers)), "socket", json_of_string(settings->socket),
+        "uptime_s", (double)(monotonic_now() - daemon->start_time) / SECOND, "transport",
+        transports[settings->transport], "clients", local_describe_clients(daemon->local, user),
+        "limits", describe_limits(daemon), "counters", describe_counters(counters), "transfers",
+        describe_transfers(counters));
+    if (status)
+        peers_describe(daemon->peers, status);
+    return status;
+}
+
+json_t *daemon_status(struct daemon *daemon)
+{
+    return daemon_status_for(daemon, NULL);
+}
