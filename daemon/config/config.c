@@ -91,7 +91,7 @@ static bool apply_grants(json_t *entries, struct settings *settings, struct erro
     const char *section;
     json_t *members;
     json_object_foreach (entries, section, members) {
-        if (strncmp(section, SECTION_NAMESPACE, strlen(SECTION_NAMESPACE)) != 0)
+        if (!entries_is_namespace(section))
             continue;
         struct grant *grant = &settings->grants[settings->grant_count++];
         grant->space = strdup(section + strlen(SECTION_NAMESPACE));

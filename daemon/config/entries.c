@@ -41,16 +41,33 @@ static void consider(struct nearest *nearest, const char *section, const char *n
         *nearest = (struct nearest){section, name, distance};
 }
 
-char *entry_unwrap(char *text)
+static char *trim(char *text)
 {
     text += strspn(text, SPACES);
     size_t size = strlen(text);
     while (size > 0 && strchr(SPACES, text[size - 1]))
         text[--size] = '\0';
+    return text;
+}
+
+char *entry_unwrap(char *text)
+{
+    text = trim(text);
+    size_t size = strlen(text);
     if ((*text != '"' && *text != '\'') || strchr(text + 1, *text) != text + size - 1)
         return text;
     text[size - 1] = '\0';
     return text + 1;
+}
+
+bool entries_is_namespace(const char *section)
+{
+    return strncmp(section, SECTION_NAMESPACE, strlen(SECTION_NAMESPACE)) == 0;
+}
+
+char *entry_value(const char *section, char *text)
+{
+    return entries_is_namespace(section) ? trim(text) : entry_unwrap(text);
 }
 
 static const char *add_section(json_t *entries, const char *title, struct error *error)
@@ -108,7 +125,7 @@ static struct nearest nearest_key(const char *section, const char *name)
 {
     struct word word = word_of(name);
     struct nearest nearest = {.distance = UINT_MAX};
-    if (strncmp(section, SECTION_NAMESPACE, strlen(SECTION_NAMESPACE)) == 0) {
+    if (entries_is_namespace(section)) {
         consider(&nearest, section, "users", distance_to(&word, "users"));
         consider(&nearest, section, "groups", distance_to(&word, "groups"));
     }
@@ -202,8 +219,10 @@ static bool add_override(json_t *entries, char *text, const char *origin, struct
     }
     *dot = '\0';
     const char *section = entries_open_section(entries, text, error);
-    struct entry entry = {entry_unwrap(value), origin, NULL};
-    return section && entries_set(entries, section, dot + 1, entry, error);
+    if (!section)
+        return false;
+    struct entry entry = {entry_value(section, value), origin, NULL};
+    return entries_set(entries, section, dot + 1, entry, error);
 }
 
 bool entries_add_override(json_t *entries, const char *text, struct error *error)

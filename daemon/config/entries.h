@@ -33,5 +33,10 @@ bool entries_add_override(json_t *entries, const char *text, struct error *error
 
 bool entries_add_variables(json_t *entries, struct error *error);
 
+/* entry_unwrap for a value. Users and groups keep their quotes, since a name may have spaces. */
+char *entry_value(const char *section, char *text);
+
+bool entries_is_namespace(const char *section);
+
 /* Cuts off, in place, the spaces around `text`, and then one pair of quotes around all of it. */
 char *entry_unwrap(char *text);

@@ -133,11 +133,17 @@ static bool find_credential(char path[PATH_MAX])
     return false;
 }
 
+/* Under any PREFIX. */
+static bool is_system_key(const char *path)
+{
+    const char *tail = strstr(path, KEY_OF_SYSTEM);
+    return tail && strcmp(tail, KEY_OF_SYSTEM) == 0;
+}
+
 static bool fill_key_file(struct settings *settings, struct error *error)
 {
     char credential[PATH_MAX];
-    if ((!settings->key_file || strcmp(settings->key_file, KEY_OF_SYSTEM) == 0) &&
-        find_credential(credential)) {
+    if ((!settings->key_file || is_system_key(settings->key_file)) && find_credential(credential)) {
         free(settings->key_file);
         settings->key_file = strdup(credential);
         return settings->key_file || error_no_memory(error);

@@ -57,7 +57,7 @@ bool key_copy(const struct key *key, struct settings *to, const struct settings 
 
 void key_clear(const struct key *key, struct settings *settings);
 
-/* Items are separated by commas or spaces; one in quotes may hold either. */
+/* Items are separated by commas, and outside quotes also by spaces. */
 bool string_list_parse(const char *text, struct string_list *list, struct error *error);
 void string_list_print(FILE *stream, const struct string_list *list);
 void string_list_clear(struct string_list *list);

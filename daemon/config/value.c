@@ -57,12 +57,20 @@ bool string_list_parse(const char *text, struct string_list *list, struct error 
     list->items = calloc(strlen(text) / 2 + 1, sizeof(*list->items));
     if (!list->items)
         return error_no_memory(error);
+    const char *closing = NULL;
     while (*(text += strspn(text, LIST_SEPARATORS))) {
-        const char *closing = *text == '"' || *text == '\'' ? strchr(text + 1, *text) : NULL;
-        size_t size = closing ? (size_t)(closing - ++text) : strcspn(text, LIST_SEPARATORS);
-        if (size > 0 && !(list->items[list->count++] = strndup(text, size)))
-            return error_no_memory(error);
-        text += size + (closing != NULL);
+        if (text == closing) {
+            closing = NULL;
+            text++;
+        } else if (!closing && strchr("\"'", *text) && (closing = strchr(text + 1, *text))) {
+            text++;
+        } else {
+            size_t size = strcspn(text, closing ? "," : LIST_SEPARATORS);
+            size = closing ? MIN(size, (size_t)(closing - text)) : size;
+            if (!(list->items[list->count++] = strndup(text, size)))
+                return error_no_memory(error);
+            text += size;
+        }
     }
     return true;
 }
@@ -73,9 +81,6 @@ void string_list_print(FILE *stream, const struct string_list *list)
         fputs(i ? ", " : "", stream);
         value_print(stream, list->items[i]);
     }
-    /* Quotes around a whole value are dropped before it is split. */
-    if (list->count == 1 && strpbrk(list->items[0], LIST_SEPARATORS))
-        fputc(',', stream);
 }
 
 void string_list_clear(struct string_list *list)
