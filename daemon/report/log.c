@@ -16,9 +16,6 @@
 #define MESSAGE_MAX 4096
 #define FLUSH_WAIT SECOND
 
-/* Escaping all but ASCII keeps C1 controls and line separators out of the output. */
-#define JSON_FLAGS (JSON_COMPACT | JSON_ENSURE_ASCII | JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))
-
 enum output {
     OUTPUT_TEXT,
     OUTPUT_JSON,
@@ -101,7 +98,7 @@ static bool print_json(FILE *stream, const struct log_entry *entry)
                              levels[entry->level].name, "message", json_of_bytes(entry->message));
     if (entry->fields)
         json_object_set(line, entry->name, entry->fields);
-    bool printed = line && json_dumpf(line, stream, JSON_FLAGS) == 0;
+    bool printed = line && json_dumpf(line, stream, LOG_JSON_FLAGS) == 0;
     json_decref(line);
     return printed && fputc('\n', stream) != EOF;
 }
@@ -116,7 +113,7 @@ static void print_journal_field(FILE *stream, const char *key, const json_t *val
         text_print_escaped(stream, (struct bytes){(const uint8_t *)json_string_value(value),
                                                   json_string_length(value)});
     else
-        json_dumpf(value, stream, JSON_FLAGS);
+        json_dumpf(value, stream, LOG_JSON_FLAGS);
     fputc('\0', stream);
 }
 

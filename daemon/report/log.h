@@ -7,6 +7,9 @@
 
 #include <jansson.h>
 
+/* Escaping all but ASCII keeps C1 controls and line separators out of the output. */
+#define LOG_JSON_FLAGS (JSON_COMPACT | JSON_ENSURE_ASCII | JSON_ENCODE_ANY | JSON_REAL_PRECISION(9))
+
 void log_configure(enum log_level level, enum log_format format);
 
 PRINTF_LIKE(2) void log_message(enum log_level level, const char *format, ...);
