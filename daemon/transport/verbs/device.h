@@ -1,0 +1,67 @@
+/* An open RDMA device, and the events that it raises. Loop thread only, but workers may use
+ * `verbs`, `domain`, `completions` and `limits` while a reference lasts. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/context.h"
+
+#include <bsd/sys/queue.h>
+#include <infiniband/verbs.h>
+
+/* The context of a queue pair and of its completion queue. No handler may detach a client. */
+struct device_client {
+    const struct device_client_events *events;
+    LIST_ENTRY(device_client) link;
+};
+
+struct device_client_events {
+    void (*completions)(struct device_client *client);
+    void (*fault)(struct device_client *client, const char *what);
+    /* The state or an address of the port may have changed. */
+    void (*port_changed)(struct device_client *client, uint8_t port,
+                         const struct ibv_port_attr *attributes);
+};
+
+struct pin;
+
+struct device {
+    struct context *context;
+    char name[IBV_SYSFS_NAME_MAX];
+    char node[IBV_SYSFS_NAME_MAX]; /* under /dev/infiniband */
+    struct ibv_context *verbs;
+    struct ibv_pd *domain;
+    struct ibv_comp_channel *completions;
+    struct ibv_device_attr limits;
+
+    size_t references;
+    bool gone;
+    struct event *completion_event;
+    struct event *async_event;
+    LIST_HEAD(, device_client) clients;
+    LIST_HEAD(, pin) pins;
+
+    void (*changed)(void *owner, struct device *device);
+    void *owner;
+};
+
+/* `changed` is called after a port has changed, and after the device has gone. */
+struct device *device_open(struct context *context, struct ibv_device *listed,
+                           void (*changed)(void *owner, struct device *device), void *owner,
+                           struct error *error);
+
+/* Whether the device can make the queue pairs that lanes need. */
+bool device_try_queues(struct device *device, struct error *error);
+
+/* Ends the device's events, and fails its clients. Its owner does this before letting go. */
+void device_abandon(struct device *device);
+
+struct device *device_ref(struct device *device);
+void device_unref(struct device *device);
+
+/* As error_set_errno, for a call that locks memory: it adds the limit and its remedy where that may
+ * be the cause. Any thread. */
+bool device_error(struct error *error, int errno_value, const char *what, const char *device);
+
+#define LOCKED_MEMORY_REMEDY                                                                      \
+    "raise it with LimitMEMLOCK=infinity in the systemd unit, or `ulimit -l unlimited` (memlock " \
+    "in /etc/security/limits.conf)"

@@ -1,0 +1,133 @@
+#include "common/wire.h"
+#include "daemon/transport/verbs/lane.h"
+
+#define POLL_BATCH 32
+#define RECEIVE_CHAIN 64U
+
+void lane_post_receives(struct lane *lane)
+{
+    /* A write with an immediate uses up a receive, but puts nothing in it. */
+    struct ibv_recv_wr chain[RECEIVE_CHAIN];
+    while (lane->receives_posted < lane->pair.local.receives) {
+        uint32_t count = MIN(lane->pair.local.receives - lane->receives_posted, RECEIVE_CHAIN);
+        for (uint32_t i = 0; i < count; i++)
+            chain[i] = (struct ibv_recv_wr){.wr_id = LANE_RECEIVE_ID,
+                                            .next = i + 1 < count ? &chain[i + 1] : NULL};
+        struct ibv_recv_wr *refused;
+        int failure = ibv_post_recv(lane->pair.verbs, chain, &refused);
+        if (failure) {
+            lane_fail(lane, "cannot post a receive: %s", strerror(failure));
+            return;
+        }
+        lane->receives_posted += count;
+    }
+}
+
+static void on_probe(struct lane *lane, uint32_t size)
+{
+    if (size != LANE_PROBE_PACKETS * lane->pair.mtu) {
+        lane_fail(lane, "the peer's probe has %u bytes", size);
+        return;
+    }
+    lane->state = LANE_READY;
+    lane_post_receives(lane);
+    if (lane_is_live(lane))
+        lane->events->probed(lane->owner, lane);
+}
+
+static void on_ack(struct lane *lane)
+{
+    lane->checks_without_ack = 0;
+    /* Before the credit is used, since that can bring the next ACK. */
+    lane_post_receives(lane);
+    if (!credits_return(&lane->credits))
+        lane_fail(lane, "the peer sent an ACK for nothing");
+}
+
+/* After the handler, because the ACK lets the peer overwrite what it was reading. */
+static void count_write(struct lane *lane, uint32_t slots)
+{
+    lane->writes_received++;
+    if (!lane_is_live(lane) || !batch_add(&lane->unacknowledged, lane->pair.local.receives, slots))
+        return;
+    lane->unacknowledged = (struct batch){0};
+    lane_post_receives(lane);
+    lane->acks_owed++;
+}
+
+static void on_messages(struct lane *lane, uint32_t size)
+{
+    size_t offset = (size_t)lane->next_slot_in * RING_SLOT_SIZE;
+    if (!lane->ordered || !size || size > (size_t)RING_SLOTS * RING_SLOT_SIZE - offset) {
+        lane_fail(lane, "the peer wrote %u bytes of messages outside the ring", size);
+        return;
+    }
+    uint32_t slots = howmany(size, RING_SLOT_SIZE);
+    lane->next_slot_in = (lane->next_slot_in + slots) % RING_SLOTS;
+    lane->events->messages(lane->owner, (struct bytes){lane_area(lane)->ring + offset, size});
+    count_write(lane, slots);
+}
+
+static void on_content(struct lane *lane, uint32_t index, uint32_t size)
+{
+    uint32_t *tally = &lane_area(lane)->tallies[lane->writes_received % (LANE_RECEIVES_MAX + 1)];
+    uint64_t bytes = (uint64_t)*tally + size;
+    *tally = 0;
+    lane->events->content(lane->owner, index, bytes);
+    count_write(lane, 0);
+}
+
+static void on_receive(struct lane *lane, const struct ibv_wc *completion)
+{
+    AUDIT(lane->receives_posted > 0);
+    lane->receives_posted--;
+    if (completion->opcode != IBV_WC_RECV_RDMA_WITH_IMM)
+        lane_fail(lane, "the peer sent something other than a write");
+    else if (lane->state == LANE_PROBING)
+        on_probe(lane, completion->byte_len);
+    else if (completion->imm_data == WIRE_IMMEDIATE_ACK)
+        on_ack(lane);
+    else if (completion->imm_data == WIRE_IMMEDIATE_MESSAGE)
+        on_messages(lane, completion->byte_len);
+    else
+        on_content(lane, completion->imm_data, completion->byte_len);
+}
+
+static void on_completion(struct lane *lane, const struct ibv_wc *completion)
+{
+    bool is_receive = completion->wr_id == LANE_RECEIVE_ID;
+    if (completion->status != IBV_WC_SUCCESS)
+        lane_fail(lane, "a %s failed: %s (status %d, vendor error 0x%x)",
+                  is_receive ? "receive" : "write", ibv_wc_status_str(completion->status),
+                  completion->status, completion->vendor_err);
+    else if (is_receive)
+        on_receive(lane, completion);
+    else
+        lane_retire(lane, completion->wr_id);
+}
+
+void lane_poll(struct lane *lane)
+{
+    if (!lane_is_live(lane))
+        return;
+    struct ibv_cq *queue = lane->pair.completions;
+    AUDIT(lane->last_staged - lane->last_retired + lane->receives_posted <= (uint64_t)queue->cqe);
+    int failure = ibv_req_notify_cq(queue, 0);
+    if (failure)
+        lane_fail(lane, "cannot arm the completion queue: %s", strerror(failure));
+
+    /* Whatever came after the arming raises another event, so one queue's worth is enough, and a
+     * busy peer cannot keep the loop here. */
+    int count = POLL_BATCH;
+    for (int left = queue->cqe; left > 0 && count == POLL_BATCH && lane_is_live(lane);
+         left -= count) {
+        struct ibv_wc completions[POLL_BATCH];
+        count = ibv_poll_cq(queue, POLL_BATCH, completions);
+        if (count < 0)
+            lane_fail(lane, "cannot poll the completion queue");
+        for (int i = 0; i < count && lane_is_live(lane); i++)
+            on_completion(lane, &completions[i]);
+    }
+    if (lane_is_live(lane))
+        lane->events->polled(lane->owner);
+}

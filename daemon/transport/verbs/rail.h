@@ -1,0 +1,94 @@
+/* Which ports and addresses to use. A rail is one port of one device. These are pure functions of
+ * what adapters report, so they can be tested for hardware that is not at hand. */
+#pragma once
+
+#include "common/error.h"
+#include "daemon/settings.h"
+
+#include <infiniband/verbs.h>
+
+#define RAILS_MAX 16
+#define RAIL_ADDRESSES_MAX 8
+
+struct rail_address {
+    union ibv_gid gid;
+    enum ibv_gid_type type;
+    uint32_t index; /* in the port's table; not known for a peer */
+};
+
+struct rail {
+    char device[IBV_SYSFS_NAME_MAX];
+    uint8_t port;
+    uint16_t lid; /* 0 on RoCE */
+    bool needs_grh;
+    uint32_t mtu; /* bytes */
+    uint32_t max_message;
+    double gbps; /* not known for a peer */
+    size_t address_count;
+    struct rail_address addresses[RAIL_ADDRESSES_MAX]; /* best first */
+};
+
+/* What a port reports. A device that cannot be asked has one of these, with number 0. */
+struct port_facts {
+    const char *device;
+    const struct error *fault; /* why the whole device is of no use, or NULL */
+    uint8_t number;
+    struct ibv_port_attr attributes;
+    const struct ibv_gid_entry *gids; /* those of other ports are ignored */
+    size_t gid_count;
+};
+
+enum port_problem {
+    PORT_FINE,
+    PORT_NOT_CHOSEN,
+    PORT_DEVICE_FAULT,
+    PORT_NOT_ACTIVE,
+    PORT_NO_ADDRESS,
+};
+
+struct port_verdict {
+    bool wanted; /* the settings do not rule it out */
+    enum port_problem problem;
+    char reason[512]; /* empty for PORT_FINE */
+    struct rail rail; /* as far as it is known */
+};
+
+/* Gives each port a verdict, and returns how many are used. `used` gets their positions, in the
+ * order of the settings' device list. */
+size_t rails_choose(const struct port_facts *ports, size_t count,
+                    const struct rdma_settings *settings, struct port_verdict *verdicts,
+                    size_t used[RAILS_MAX]);
+
+/* Whether an item of the device list, "mlx5_0" or "mlx5_0:1", names this device. */
+bool rail_item_names(const char *item, const char *device);
+
+/* Finds the two addresses that are likeliest to reach each other. The result is higher for a
+ * likelier pair, and 0 if the rails have no kind of address in common. */
+unsigned rails_match(const struct rail *a, const struct rail *b, uint8_t *address_a,
+                     uint8_t *address_b);
+
+/* One rail with one of its addresses. */
+struct endpoint {
+    const struct rail *rail;
+    const struct rail_address *address;
+};
+
+struct ibv_ah_attr rail_route(struct endpoint from, struct endpoint to,
+                              const struct rdma_settings *settings);
+
+struct pacing {
+    uint64_t window; /* bytes in flight on a lane */
+    uint32_t chunk;
+};
+
+struct pacing rail_pacing(const struct rail *local, const struct rail *remote,
+                          const struct rdma_settings *settings);
+
+/* "192.0.2.1", "fe80::1" or "LID 12". */
+struct address_text {
+    char text[48];
+};
+struct address_text endpoint_text(struct endpoint endpoint);
+
+/* "active", "down". */
+const char *port_state_name(enum ibv_port_state state);
