@@ -213,6 +213,12 @@ def ends(request):
 
 
 @pytest.fixture
+def large(transport):
+    """A size that is still on its way when the test acts: more than sockets or a window hold."""
+    return (8 << 20) if transport == "rdma" else (48 << 20)
+
+
+@pytest.fixture
 def name():
     """A tensor name that no daemon's metadata cache has seen."""
     return f"tensor{next(serials)}"

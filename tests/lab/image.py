@@ -13,11 +13,7 @@ MODULES = (
     "crc32_generic rdma_rxe rdma_ucm sch_netem sch_prio cls_u32"
 ).split()
 FROM_ETC = "alternatives ld.so.cache libibverbs.d nsswitch.conf os-release login.defs".split()
-OWN_ETC = {
-    "passwd": "root:x:0:0::/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
-    "group": "root:x:0:\nnogroup:x:65534:\n",
-    "hosts": "127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n",
-}
+HOSTS = "127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n"
 
 
 def output_of(*argv, **options):
@@ -69,8 +65,9 @@ def pack_initrd(kernel, folder, mounts):
     shutil.copy(Path(__file__).with_name("agent.py"), tree)
     present = [path for name in FROM_ETC if (path := Path("/etc", name)).exists()]
     output_of("cp", "-a", *present, tree / "etc")
-    for name, text in OWN_ETC.items():
-        (tree / "etc" / name).write_text(text)
+    for name in ("passwd", "group"):
+        shutil.copy(f"/usr/share/base-passwd/{name}.master", tree / "etc" / name)
+    (tree / "etc" / "hosts").write_text(HOSTS)
     (tree / "mounts").write_text("".join(f"{line}\n" for line in mounts))
     output_of("chmod", "-R", "a+rX", tree)
     names = output_of("find", ".", cwd=tree)

@@ -2,6 +2,8 @@
  * steps, and a publish with the following seeds. */
 #include "tests/integration/driver/driver.h"
 
+#include <stdio.h>
+
 #define FLAG(name)            \
     {                         \
 #name, TENSORD_##name \
@@ -92,6 +94,16 @@ static json_t *started(struct driver *driver, tensord_status status, tensord_op 
     return answer;
 }
 
+/* With "numbered", each step has a name of its own. */
+static const char *name_at(json_t *arguments, int64_t step, char room[TENSORD_NAME_MAX + 1])
+{
+    const char *name = text_field(arguments, "name");
+    if (!json_object_get(arguments, "NUMBERED"))
+        return name;
+    snprintf(room, TENSORD_NAME_MAX + 1, "%s%lld", name, (long long)step);
+    return room;
+}
+
 json_t *do_publish(struct driver *driver, json_t *arguments)
 {
     struct bytes user_data = hex_field(driver, arguments, "user_data");
@@ -111,7 +123,9 @@ json_t *do_publish(struct driver *driver, json_t *arguments)
         options->data = generated = scratch_alloc(driver, options->bytes);
 
     uint64_t seed = number_field(arguments, "seed");
+    char name[TENSORD_NAME_MAX + 1];
     for (int64_t left = number_field(arguments, "count");; left--, options->step++, seed++) {
+        options->name = name_at(arguments, options->step, name);
         if (generated)
             pattern_fill(generated, options->bytes, seed);
         tensord_op *op = NULL;

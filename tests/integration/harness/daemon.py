@@ -135,6 +135,10 @@ class Daemon:
     def memory(self, field="RssAnon"):
         return int(re.search(rf"{field}:\s*(\d+)", self.proc("status"))[1]) * 1024
 
+    def cpu_seconds(self):
+        threads = self.host.listdir(f"/proc/{self.process.pid}/task")
+        return sum(int(self.proc(f"task/{t}/schedstat").split()[0]) for t in threads) / 1e9
+
     def signal(self, number):
         self.process.send_signal(number)
 
