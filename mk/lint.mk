@@ -4,7 +4,7 @@ source_files = $(sort $(shell find $(SOURCE_FOLDERS) -name '$(1)' -not -path '*/
 C_FILES = $(call source_files,*.[ch])
 SCRIPTS = $(call source_files,*.sh) $(wildcard .ci/run mk/*.sh debian/*.postinst debian/*.postrm) \
 	$(wildcard completion/*.bash)
-FILES ?= $(call sources,common daemon client/lib client/cli)
+FILES ?= $(call sources,common daemon client)
 
 .PHONY: lint format lint-format lint-shell lint-types tidy
 lint: lint-format lint-shell lint-types tidy
@@ -19,11 +19,12 @@ lint-shell:
 	@shellcheck -x $(SCRIPTS)
 
 lint-types:
-	@$(PYTHON) -m mypy --cache-dir $(BUILD)/mypy client/python/tensord
+	@$(PYTHON) -m mypy --cache-dir $(BUILD)/mypy
 
 tidy: $(patsubst %.c,$(BUILD)/%.tidy,$(filter %.c,$(FILES)))
 
 # The object stands for the headers that the file includes.
 $(BUILD)/%.tidy: %.c $(BUILD)/%.o .clang-tidy
-	@clang-tidy --quiet $< -- $(ALL_CPPFLAGS) -std=gnu11 >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy --quiet $< -- $(ALL_CPPFLAGS) -isystem $(PYTHON_INCLUDE) -std=gnu11 \
+		>$@.log 2>&1 || { cat $@.log; exit 1; }
 	@mv $@.log $@
