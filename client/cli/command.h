@@ -59,11 +59,26 @@ static inline bool flag_is_set(const struct invocation *call, const struct flag 
     return flag_value(call, flag) != NULL;
 }
 
+static inline enum exit_code exit_code_of(bool succeeded)
+{
+    return succeeded ? EXIT_DONE : EXIT_FAILED;
+}
+
 /* Fills `error` and returns EXIT_USAGE. */
 PRINTF_LIKE(2) enum exit_code usage_error(struct error *error, const char *format, ...);
 
 /* A decimal number within the bounds. `what` names it in the message, as "--step" or "HANDLE". */
 bool parse_integer(const char *text, const char *what, int64_t least, int64_t most, int64_t *value,
+                   struct error *error);
+
+/* Each leaves the value alone if the flag was not given. A duration is above 0; `5`, `500ms`. */
+bool flag_integer(const struct invocation *call, const struct flag *flag, int64_t least,
+                  int64_t most, int64_t *value, struct error *error);
+bool flag_duration(const struct invocation *call, const struct flag *flag, int64_t *value,
+                   struct error *error);
+
+/* Fails if both were given. */
+bool flags_exclude(const struct invocation *call, const struct flag *one, const struct flag *other,
                    struct error *error);
 
 extern const struct command symbolize_command;

@@ -1,6 +1,6 @@
 #include "client/cli/output.h"
 
-#include "common/text.h"
+#include "common/dtype.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -61,4 +61,38 @@ double member_number(const json_t *object, const char *key)
 long long member_integer(const json_t *object, const char *key)
 {
     return json_integer_value(json_object_get(object, key));
+}
+
+json_t *json_of_shape(const struct tensor_meta *meta)
+{
+    json_t *shape = json_array();
+    for (size_t i = 0; i < meta->rank; i++) {
+        if (json_array_append_new(shape, json_integer((json_int_t)meta->dims[i])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return shape;
+}
+
+struct short_text member_size(const json_t *object, const char *key)
+{
+    return text_of_size((uint64_t)MAX(member_integer(object, key), 0));
+}
+
+struct short_text member_duration(const json_t *object, const char *key)
+{
+    double nanoseconds = MAX(member_number(object, key) * SECOND, 0);
+    return text_of_duration((int64_t)MIN(nanoseconds, (double)DURATION_MAX));
+}
+
+struct tensor_meta_text member_meta(const json_t *object)
+{
+    const struct dtype *type = dtype_by_name(member_text(object, "dtype"));
+    const json_t *shape = json_object_get(object, "shape");
+    struct tensor_meta meta = {.dtype = type ? type->id : DTYPE_NONE,
+                               .dead = json_is_true(json_object_get(object, "dead"))};
+    for (; meta.rank < MIN(json_array_size(shape), TENSOR_DIMS_MAX); meta.rank++)
+        meta.dims[meta.rank] = (uint64_t)json_integer_value(json_array_get(shape, meta.rank));
+    return tensor_meta_text(&meta);
 }

@@ -1,8 +1,9 @@
 /* Printing. Whatever came from a daemon, a peer or a file goes through here, so it stays text. */
 #pragma once
 
-#include "common/error.h"
 #include "common/json.h"
+#include "common/tensor.h"
+#include "common/text.h"
 
 #include <stdio.h>
 
@@ -15,7 +16,15 @@ PRINTF_LIKE(2) void print_line(FILE *stream, const char *format, ...);
 /* Escapes each line of a text whose line breaks are to be trusted, such as a report. */
 void print_lines(FILE *stream, const char *text);
 
+/* The dimensions as a list. NULL without memory. */
+json_t *json_of_shape(const struct tensor_meta *meta);
+
 /* A member of an object: "" or 0 where it is absent or of another type. */
 const char *member_text(const json_t *object, const char *key);
 double member_number(const json_t *object, const char *key);
 long long member_integer(const json_t *object, const char *key);
+
+/* Members for people: bytes, seconds, and "dtype", "shape" and "dead" together. */
+struct short_text member_size(const json_t *object, const char *key);
+struct short_text member_duration(const json_t *object, const char *key);
+struct tensor_meta_text member_meta(const json_t *object);

@@ -1,0 +1,333 @@
+#include "client/cli/formats/sink.h"
+
+#include "client/cli/progress.h"
+
+#include <bsd/sys/queue.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define WRITE_STEP (8 * MIB)
+#define PIPE_PATIENCE (2 * SECOND)
+
+struct sink {
+    LIST_ENTRY(sink) links;
+    char *label;
+    FILE *stream;
+    bool is_committed;
+
+    /* Written directly. */
+    off_t first_size; /* of a file behind standard output; -1 for anything else */
+
+    /* Renamed into place. */
+    char *path;
+    char *folder;
+    char *temporary;
+    bool is_linked; /* `temporary` exists; until then the file has no name, and dies with us */
+};
+
+/* The signal handler reads these, so they change only while signals are held. */
+static LIST_HEAD(, sink) open_sinks;
+static const char *new_folder;
+
+static sigset_t hold_signals(void)
+{
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    return before;
+}
+
+static void release_signals(sigset_t before)
+{
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void remove_unfinished(const struct sink *sink)
+{
+    if (sink->is_committed)
+        return;
+    if (sink->is_linked)
+        unlink(sink->temporary);
+    if (sink->first_size >= 0 && ftruncate(STDOUT_FILENO, sink->first_size) == 0)
+        lseek(STDOUT_FILENO, sink->first_size, SEEK_SET);
+}
+
+static void on_signal(int number)
+{
+    struct sink *sink;
+    LIST_FOREACH (sink, &open_sinks, links)
+        remove_unfinished(sink);
+    if (new_folder)
+        rmdir(new_folder);
+    raise(number);
+}
+
+static void catch_signals(void)
+{
+    static const int endings[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU};
+    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+    for (size_t i = 0; i < ARRAY_SIZE(endings); i++) {
+        struct sigaction before;
+        if (sigaction(endings[i], NULL, &before) == 0 && before.sa_handler == SIG_DFL)
+            sigaction(endings[i], &action, NULL);
+    }
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+}
+
+static bool cannot_write(const struct sink *sink, int errno_value, struct error *error)
+{
+    return error_set_errno(error, errno_value, "cannot write %s", sink->label);
+}
+
+static struct sink *sink_new(const char *label, struct error *error)
+{
+    struct sink *sink = calloc(1, sizeof(*sink));
+    if (!sink || !(sink->label = strdup(label))) {
+        free(sink);
+        error_no_memory(error);
+        return NULL;
+    }
+    sink->first_size = -1;
+    catch_signals();
+    sigset_t before = hold_signals();
+    LIST_INSERT_HEAD(&open_sinks, sink, links);
+    release_signals(before);
+    return sink;
+}
+
+/* Each opener returns a descriptor, or -1 with errno set. */
+static int open_standard_output(struct sink *sink)
+{
+    struct stat status;
+    if (fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode))
+        sink->first_size = status.st_size;
+    return fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+}
+
+static int open_temporary(struct sink *sink)
+{
+    /* Naming an unnamed file takes /proc, and not every file system has such files. */
+    int fd = access("/proc/self/fd", X_OK) == 0
+                 ? open(sink->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666)
+                 : -1;
+    if (fd >= 0)
+        return fd;
+    sigset_t before = hold_signals();
+    fd = open(sink->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+    sink->is_linked = fd >= 0;
+    release_signals(before);
+    return fd;
+}
+
+static int open_replacement(struct sink *sink, const char *path)
+{
+    char copy[PATH_MAX];
+    unsigned long long suffix;
+    snprintf(copy, sizeof(copy), "%s", path);
+    if (getrandom(&suffix, sizeof(suffix), 0) < 0 || !(sink->path = strdup(path)) ||
+        !(sink->folder = strdup(dirname(copy))))
+        return -1;
+    if (asprintf(&sink->temporary, "%s/.tensorctl-%016llx", sink->folder, suffix) < 0) {
+        sink->temporary = NULL;
+        return -1;
+    }
+
+    struct stat old;
+    bool exists = lstat(path, &old) == 0;
+    if (!exists && errno != ENOENT)
+        return -1;
+    if (exists && S_ISDIR(old.st_mode)) {
+        errno = EISDIR;
+        return -1;
+    }
+    bool is_file = exists && S_ISREG(old.st_mode);
+    if (is_file && access(path, W_OK) != 0)
+        return -1;
+    int fd = open_temporary(sink);
+    if (fd >= 0 && is_file)
+        fchmod(fd, old.st_mode & 0777);
+    return fd;
+}
+
+static int open_path(struct sink *sink, const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+        return open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
+    char behind_links[PATH_MAX];
+    return open_replacement(sink, realpath(path, behind_links) ? behind_links : path);
+}
+
+static struct sink *finish_opening(struct sink *sink, int fd, struct error *error)
+{
+    if (fd >= 0 && (sink->stream = fdopen(fd, "wb")))
+        return sink;
+    cannot_write(sink, errno, error);
+    if (fd >= 0)
+        close(fd);
+    sink_close(sink);
+    return NULL;
+}
+
+struct sink *sink_open(const char *path, struct error *error)
+{
+    bool is_stdout = strcmp(path, "-") == 0 || strcmp(path, "/dev/stdout") == 0;
+    struct sink *sink = sink_new(is_stdout ? "to standard output" : path, error);
+    if (!sink)
+        return NULL;
+    return finish_opening(sink, is_stdout ? open_standard_output(sink) : open_path(sink, path),
+                          error);
+}
+
+struct sink *sink_open_in(const char *folder, const char *name, struct error *error)
+{
+    char *path;
+    if (asprintf(&path, "%s/%s", folder, name) < 0) {
+        error_no_memory(error);
+        return NULL;
+    }
+    struct sink *sink = sink_new(path, error);
+    free(path);
+    return sink ? finish_opening(sink, open_replacement(sink, sink->label), error) : NULL;
+}
+
+bool sink_is_new_file(const struct sink *sink)
+{
+    return sink->path && access(sink->path, F_OK) != 0;
+}
+
+bool sink_write(struct sink *sink, const void *data, uint64_t size, struct error *error)
+{
+    for (uint64_t done = 0; done < size;) {
+        size_t count = MIN(size - done, WRITE_STEP);
+        if (fwrite((const uint8_t *)data + done, 1, count, sink->stream) != count)
+            return cannot_write(sink, errno, error);
+        done += count;
+        progress_advance(count);
+    }
+    return true;
+}
+
+/* A pipe takes bytes that its reader may never want. A reader that waits for our exit before it
+ * reads is legitimate too, so one that just stays open counts as having them after a while. */
+static bool pipe_is_abandoned(int fd)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0 || !S_ISFIFO(status.st_mode))
+        return false;
+    struct pollfd end = {.fd = fd};
+    int unread = 0;
+    for (int64_t limit = monotonic_now() + PIPE_PATIENCE; monotonic_now() < limit;) {
+        bool is_closed = poll(&end, 1, 1) > 0;
+        if (ioctl(fd, FIONREAD, &unread) != 0 || unread == 0)
+            return false;
+        if (is_closed)
+            return true;
+    }
+    return false;
+}
+
+static bool sync_data(struct sink *sink, struct error *error)
+{
+    int fd = fileno(sink->stream);
+    if (fflush(sink->stream) != 0 || (fsync(fd) != 0 && errno != EINVAL && errno != EROFS))
+        return cannot_write(sink, errno, error);
+    return !pipe_is_abandoned(fd) || cannot_write(sink, EPIPE, error);
+}
+
+static bool give_name(struct sink *sink, struct error *error)
+{
+    if (!sink->path || sink->is_linked)
+        return true;
+    char own[32];
+    snprintf(own, sizeof(own), "/proc/self/fd/%d", fileno(sink->stream));
+    sink->is_linked = linkat(AT_FDCWD, own, AT_FDCWD, sink->temporary, AT_SYMLINK_FOLLOW) == 0;
+    return sink->is_linked || cannot_write(sink, errno, error);
+}
+
+static bool put_in_place(struct sink *sink, struct error *error)
+{
+    sink->is_committed = !sink->path || rename(sink->temporary, sink->path) == 0;
+    return sink->is_committed || cannot_write(sink, errno, error);
+}
+
+static bool sync_folder(struct sink *sink, struct error *error)
+{
+    /* A folder that we may write but not read cannot be synced. */
+    int fd = sink->folder ? open(sink->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return true;
+    bool is_synced = fsync(fd) == 0 || errno == EINVAL || cannot_write(sink, errno, error);
+    close(fd);
+    return is_synced;
+}
+
+static bool for_each(struct sink *const *sinks, size_t count,
+                     bool (*step)(struct sink *, struct error *), struct error *error)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!step(sinks[i], error))
+            return false;
+    return true;
+}
+
+bool sinks_commit(struct sink *const *sinks, size_t count, struct error *error)
+{
+    if (!for_each(sinks, count, sync_data, error))
+        return false;
+    sigset_t before = hold_signals();
+    bool are_placed =
+        for_each(sinks, count, give_name, error) && for_each(sinks, count, put_in_place, error);
+    release_signals(before);
+    return are_placed && for_each(sinks, count, sync_folder, error);
+}
+
+void sink_close(struct sink *sink)
+{
+    if (!sink)
+        return;
+    if (sink->stream)
+        fclose(sink->stream);
+    sigset_t before = hold_signals();
+    remove_unfinished(sink);
+    LIST_REMOVE(sink, links);
+    release_signals(before);
+    free(sink->label);
+    free(sink->path);
+    free(sink->folder);
+    free(sink->temporary);
+    free(sink);
+}
+
+bool sink_enter_folder(const char *path, struct error *error)
+{
+    catch_signals();
+    sigset_t before = hold_signals();
+    if (mkdir(path, 0777) == 0)
+        new_folder = path;
+    bool is_there = new_folder || errno == EEXIST ||
+                    error_set_errno(error, errno, "cannot make the folder %s", path);
+    release_signals(before);
+    return is_there;
+}
+
+void sink_leave_folder(void)
+{
+    sigset_t before = hold_signals();
+    if (new_folder)
+        rmdir(new_folder);
+    new_folder = NULL;
+    release_signals(before);
+}

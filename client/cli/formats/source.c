@@ -1,0 +1,130 @@
+#include "client/cli/formats/source.h"
+
+#include "client/cli/progress.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define READ_STEP (8 * MIB)
+
+bool source_open(struct source *source, const char *path, struct error *error)
+{
+    *source = (struct source){0};
+    FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
+    if (!stream)
+        return error_set_errno(error, errno, "cannot open it");
+    return source_adopt(source, stream, error);
+}
+
+bool source_adopt(struct source *source, FILE *stream, struct error *error)
+{
+    *source = (struct source){.stream = stream};
+    struct stat status;
+    off_t start = ftello(stream);
+    /* Files under /proc and /sys claim to be empty. */
+    if (start >= 0 && fstat(fileno(stream), &status) == 0 && S_ISREG(status.st_mode) &&
+        status.st_size > start) {
+        source->has_size = true;
+        source->size = (uint64_t)(status.st_size - start);
+    }
+    source->first_size = fread(source->first, 1, sizeof(source->first), stream);
+    return !ferror(stream) || error_set_errno(error, errno, "cannot read it");
+}
+
+void source_close(struct source *source)
+{
+    if (source->stream && source->stream != stdin)
+        fclose(source->stream);
+    source->stream = NULL;
+}
+
+/* Stops short only at the end or on an error. */
+static uint64_t read_up_to(struct source *source, uint8_t *into, uint64_t size)
+{
+    uint64_t done = 0;
+    while (done < size) {
+        size_t count = MIN(size - done, READ_STEP);
+        if (source->position < source->first_size) {
+            count = MIN(count, source->first_size - source->position);
+            memcpy(into + done, source->first + source->position, count);
+        } else if (feof(source->stream) || ferror(source->stream)) {
+            break;
+        } else {
+            count = fread(into + done, 1, count, source->stream);
+        }
+        done += count;
+        source->position += count;
+        progress_advance(count);
+    }
+    return done;
+}
+
+static bool truncated(uint64_t size, uint64_t needed, struct error *error)
+{
+    return error_set(error, STATUS_INVALID_ARGUMENT,
+                     "it is truncated: it has %" PRIu64 " bytes and needs %" PRIu64, size, needed);
+}
+
+bool source_read(struct source *source, void *into, uint64_t size, struct error *error)
+{
+    uint64_t needed = source->position + size;
+    if (read_up_to(source, into, size) == size)
+        return true;
+    if (ferror(source->stream))
+        return error_set_errno(error, errno, "cannot read it");
+    return truncated(source->position, needed, error);
+}
+
+uint8_t *source_read_rest(struct source *source, size_t limit, size_t *size, struct error *error)
+{
+    uint8_t *data = NULL;
+    size_t capacity = 0;
+    bool is_too_large = source->has_size && source->size - source->position > limit;
+    for (*size = 0; *size == capacity && !is_too_large; is_too_large = *size > limit) {
+        capacity = MIN(MAX(2 * capacity, 64 * KIB), limit + 1);
+        uint8_t *larger = realloc(data, capacity);
+        if (!larger) {
+            free(data);
+            error_no_memory(error);
+            return NULL;
+        }
+        data = larger;
+        *size += read_up_to(source, data + *size, capacity - *size);
+    }
+
+    if (is_too_large) {
+        error_set(error, STATUS_INVALID_ARGUMENT, "it is larger than the limit of %zu bytes",
+                  limit);
+    } else if (ferror(source->stream)) {
+        error_set_errno(error, errno, "cannot read it");
+    } else {
+        data[*size] = '\0';
+        return data;
+    }
+    free(data);
+    return NULL;
+}
+
+bool source_expect(const struct source *source, uint64_t size, struct error *error)
+{
+    uint64_t needed = source->position + size;
+    if (!source->has_size || source->size == needed)
+        return true;
+    if (source->size < needed)
+        return truncated(source->size, needed, error);
+    return error_set(error, STATUS_INVALID_ARGUMENT,
+                     "it has trailing bytes: its data ends after %" PRIu64 " of %" PRIu64, needed,
+                     source->size);
+}
+
+bool source_expect_end(struct source *source, struct error *error)
+{
+    uint8_t extra;
+    if (read_up_to(source, &extra, 1))
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "it has trailing bytes: its data ends after %" PRIu64,
+                         source->position - 1);
+    return !ferror(source->stream) || error_set_errno(error, errno, "cannot read it");
+}

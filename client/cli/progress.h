@@ -1,0 +1,13 @@
+/* A progress bar on stderr. It shows only on a terminal, and only for work that takes a while. */
+#pragma once
+
+#include "common/util.h"
+
+/* Begins a stage. A `total` of 0 is unknown. `label` must last until the next call. */
+void progress_start(const char *label, uint64_t total);
+
+/* Counts bytes, and redraws now and then. 0 just redraws. */
+void progress_advance(uint64_t bytes);
+
+/* Ends the stage and wipes the line. */
+void progress_end(void);

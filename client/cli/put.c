@@ -1,0 +1,149 @@
+#include "client/cli/commands.h"
+#include "client/cli/formats/format.h"
+#include "client/cli/load.h"
+#include "client/cli/output.h"
+#include "client/cli/progress.h"
+#include "client/cli/session.h"
+#include "common/dtype.h"
+
+static const struct flag readers_flag = {"readers", "N", "stay for N readers; default 1", 0};
+static const struct flag keep_flag = {"keep", NULL, "stay for any number of readers", 0};
+static const struct flag keep_last_flag = {"keep-last", "K",
+                                           "drop all but the K highest steps of the name", 0};
+static const struct flag dtype_flag = {"dtype", "TYPE", "FILE is raw elements of this type", 0};
+static const struct flag shape_flag = {"shape", "DIMS", "their shape, as 2,3; default: one row", 0};
+static const struct flag dead_flag = {"dead", NULL, "say that this step has no value; no FILE", 0};
+
+struct put {
+    int64_t readers;
+    int64_t keep_last;
+    struct payload payload;
+};
+
+static bool refuse_dtype(const char *name, struct error *error)
+{
+    error_set(error, STATUS_INVALID_ARGUMENT, "unknown dtype \"%.100s\"; there are", name);
+    for (size_t i = 0; dtype_at(i); i++)
+        error_set(error, error->status, "%s%s %s", error->message, i ? "," : "", dtype_at(i)->name);
+    return false;
+}
+
+static bool parse_raw_meta(const struct invocation *call, struct tensor_meta *meta,
+                           struct error *error)
+{
+    const char *name = flag_value(call, &dtype_flag);
+    const char *shape = flag_value(call, &shape_flag);
+    if (!name)
+        return !shape || error_set(error, STATUS_INVALID_ARGUMENT, "--shape needs --dtype");
+
+    const struct dtype *type = dtype_by_name(name);
+    if (!type && !(type = dtype_by_safetensors(name)) && !(type = dtype_by_numpy(name)))
+        return refuse_dtype(name, error);
+    if (!shape && !type->bits)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "--dtype %s needs --shape", name);
+
+    uint64_t dims[TENSOR_DIMS_MAX];
+    size_t rank = 0;
+    return ((!shape || shape_parse(shape, dims, &rank, error)) &&
+            tensor_meta_init(meta, type->id, dims, rank, 0, error)) ||
+           error_prefix(error, "--shape");
+}
+
+static bool prepare(struct session *session, void *state, struct error *error)
+{
+    const struct invocation *call = session->call;
+    struct put *put = state;
+    if (flag_is_set(call, &dead_flag) && call->arguments[1])
+        return error_set(error, STATUS_INVALID_ARGUMENT, "--dead takes no FILE");
+    if (!flag_is_set(call, &dead_flag) && !call->arguments[1])
+        return error_set(error, STATUS_INVALID_ARGUMENT, "missing argument; put takes NAME FILE");
+    return check_name(call->arguments[0], false, error) &&
+           flags_exclude(call, &readers_flag, &keep_flag, error) &&
+           flags_exclude(call, &dead_flag, &dtype_flag, error) &&
+           flag_integer(call, &readers_flag, 1, INT32_MAX, &put->readers, error) &&
+           flag_integer(call, &keep_last_flag, 1, INT32_MAX, &put->keep_last, error) &&
+           parse_raw_meta(call, &put->payload.meta, error);
+}
+
+/* Nothing here writes the memory again, so it is given away instead of copied. */
+static void offer_payload(const struct payload *payload, struct tensord_publish_options *options)
+{
+    if (payload->items) {
+        options->flags |= TENSORD_HAND_OVER | TENSORD_GROUP;
+        options->items = payload->items;
+        options->item_count = payload->item_count;
+        options->metadata = payload->metadata;
+        options->metadata_size = bytes_of_string(payload->metadata).size;
+    } else if (payload->block) {
+        options->flags |= TENSORD_HAND_OVER;
+        options->dtype = payload->meta.dtype;
+        options->rank = payload->meta.rank;
+        options->dims = payload->meta.dims;
+        options->data = tensord_block_data(payload->block);
+        options->bytes = payload->meta.bytes;
+        options->user_data = payload->user_data;
+        options->user_data_size = bytes_of_string(payload->user_data).size;
+    } else {
+        options->flags |= TENSORD_DEAD;
+    }
+}
+
+static bool publish(struct session *session, const struct put *put, struct error *error)
+{
+    const struct invocation *call = session->call;
+    struct tensord_publish_options *options = TENSORD_OPTIONS(
+        publish, .site = session->site, .name = call->arguments[0], .step = session->settings.step,
+        .flags = (flag_is_set(call, &keep_flag) ? TENSORD_KEEP : 0) |
+                 (flag_is_set(call, &checksum_flag) ? TENSORD_CHECKSUM : 0),
+        .readers = (uint32_t)put->readers, .keep_last = (uint32_t)put->keep_last,
+        .ttl_ns = session->settings.ttl);
+    offer_payload(&put->payload, options);
+
+    tensord_error *failure;
+    if (tensord_publish(session->client, options, &session->op, &failure) != TENSORD_OK)
+        return adopt_failure(failure, error);
+    const char *reference = tensord_op_reference(session->op);
+    if (!reference)
+        return error_no_memory(error);
+    if (flag_is_set(call, &json_flag))
+        return print_json(json_pack("{ss sI ss}", "name", options->name, "step",
+                                    (json_int_t)options->step, "reference", reference),
+                          error);
+    print_line(stdout, "%s", reference);
+    return true;
+}
+
+static bool load_and_publish(struct session *session, void *state, struct error *error)
+{
+    const struct invocation *call = session->call;
+    struct put *put = state;
+    const char *path = call->arguments[1];
+    put->payload.client = session->client;
+    bool is_loaded =
+        !path || (flag_is_set(call, &dtype_flag)
+                      ? payload_load_raw(&put->payload, path, flag_is_set(call, &shape_flag), error)
+                      : payload_load(&put->payload, path, error));
+    progress_end();
+    bool is_published = is_loaded && publish(session, put, error);
+    payload_release(&put->payload);
+    return is_published;
+}
+
+static enum exit_code run(const struct invocation *call, struct error *error)
+{
+    return session_run(call, prepare, load_and_publish, &(struct put){0}, error);
+}
+
+const struct command put_command = {
+    .name = "put",
+    .arguments = "NAME FILE",
+    .least_arguments = 1,
+    .most_arguments = 2,
+    .summary = "Publish a file on this host, and print its reference",
+    .details = "FILE is .npy, .safetensors, a folder of shards with its index, or raw bytes with\n"
+               "--dtype and --shape. `-` is standard input.\n",
+    .flags = FLAGS(&step_flag, &readers_flag, &keep_flag, &keep_last_flag, &ttl_flag, &dtype_flag,
+                   &shape_flag, &dead_flag, &checksum_flag, &namespace_flag, &debug_info_flag,
+                   &handle_flag, &json_flag),
+    .run = run,
+};
