@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from harness.cluster import PATIENT, Cluster  # noqa: E402
-from harness.host import agent_host  # noqa: E402
+from harness.cluster import PATIENT, Cluster
+from harness.host import agent_host
 
 CLIENTS, PEERS, TENSORS, PARKED = 1000, 64, 1_000_000, 100_000
 BATCH, REPEATS, SIZE = 5000, 7, 64
