@@ -57,6 +57,16 @@ void progress_advance(uint64_t bytes)
     }
 }
 
+void progress_note(const char *text)
+{
+    progress_end();
+    bar.is_visible = isatty(STDERR_FILENO);
+    if (bar.is_visible) {
+        fputs(text, stderr);
+        fflush(stderr);
+    }
+}
+
 void progress_end(void)
 {
     if (bar.is_visible) {

@@ -9,5 +9,8 @@ void progress_start(const char *label, uint64_t total);
 /* Counts bytes, and redraws now and then. 0 just redraws. */
 void progress_advance(uint64_t bytes);
 
+/* Shows a line in its place, for work that must not be disturbed by redrawing. */
+void progress_note(const char *text);
+
 /* Ends the stage and wipes the line. */
 void progress_end(void);
