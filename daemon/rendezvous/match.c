@@ -127,6 +127,10 @@ void serve_match(struct serve *serve)
 
 void serves_wake(struct name *name, int64_t step)
 {
+    /* A request that fails as it is served returns its share, and the loops below go on with it. */
+    if (name->is_waking)
+        return;
+    name->is_waking = true;
     struct ordered_node *next = ordered_at_or_after(&name->parked, step, 0);
     while (next && next->major == step) {
         struct serve *serve = ORDERED_OWNER(next, struct serve, parked);
@@ -141,4 +145,5 @@ void serves_wake(struct name *name, int64_t step)
         next = ordered_next(next);
         serve_match(serve);
     }
+    name->is_waking = false;
 }

@@ -14,6 +14,7 @@ struct name {
     struct ordered_set records;
     struct ordered_set parked;        /* requests for exactly their step */
     struct ordered_set parked_newest; /* requests for their step or a later one */
+    bool is_waking;
     struct bytes space;
     struct bytes text;
 };

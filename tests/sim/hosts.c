@@ -1,0 +1,206 @@
+/* A simulated daemon: the rendezvous_io around the real code, its start and its crash. */
+#include "tests/sim/sim.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+static const char *const user_names[USERS] = {"ann", "bob"};
+
+uint8_t *byte_at(struct range_walk *walk, uint64_t position)
+{
+    struct piece piece = range_walk_at(walk, position, 1);
+    return (uint8_t *)piece.memory + piece.offset;
+}
+
+static int64_t read_clock(void *host)
+{
+    (void)host;
+    return world.now;
+}
+
+static void wake_at(void *host, int64_t time)
+{
+    ((struct host *)host)->alarm = time;
+}
+
+static void compute(struct digest *digest)
+{
+    uint8_t bytes[TENSOR_BYTES];
+    for (uint64_t i = 0; i < digest->bytes; i++)
+        bytes[i] = *byte_at(&digest->source, i);
+    digest->value = XXH3_64bits(bytes, digest->bytes);
+}
+
+static enum digest_start start_digest(void *argument, struct digest *digest)
+{
+    struct host *host = argument;
+    if (is_unlucky())
+        return DIGEST_NO_MEMORY;
+    if (one_in(2)) {
+        compute(digest);
+        return DIGEST_READY;
+    }
+    host->digests[host->digest_count++] = digest;
+    return DIGEST_PENDING;
+}
+
+bool host_finish_digest(struct host *host)
+{
+    if (host->digest_count == 0)
+        return false;
+    size_t chosen = below(host->digest_count);
+    struct digest *digest = host->digests[chosen];
+    host->digests[chosen] = host->digests[--host->digest_count];
+    compute(digest);
+    digest->finish(digest);
+    return true;
+}
+
+static struct bytes describe(const struct site *site, enum stack_role role, bool leaves_host)
+{
+    (void)leaves_host;
+    uint8_t *stack = malloc(2);
+    if (stack) {
+        stack[0] = (uint8_t)role;
+        stack[1] = (uint8_t)site->caller->user[0];
+    }
+    return (struct bytes){stack, stack ? 2 : 0};
+}
+
+static void report(void *host, const struct failure *failure)
+{
+    REQUIRE(failure->status != STATUS_OK && failure->phase, "a report names its cause");
+    trace("%s reports %s: %.*s", ((struct host *)host)->name, status_name(failure->status),
+          BYTES_FORMAT(failure->message));
+}
+
+static void free_ranges(struct range_list *ranges)
+{
+    free(ranges);
+}
+
+static const struct rendezvous_io io = {
+    .now = read_clock,
+    .wake_at = wake_at,
+    .digest = start_digest,
+    .describe = describe,
+    .report = report,
+    .free_ranges = free_ranges,
+    .done = oracle_on_done,
+    .need_buffer = oracle_on_need_buffer,
+    .released = oracle_on_released,
+};
+
+static void free_caller(struct caller *caller)
+{
+    free(caller);
+}
+
+static void end_caller(struct host *host, int user)
+{
+    struct sim_caller *caller = host->callers[user];
+    for (struct read *read = world.reads; read < world.reads + world.read_count; read++)
+        if (read->caller == caller) {
+            read->caller = NULL;
+            read->is_held = read->wants_buffer = false;
+        }
+    rendezvous_caller_gone(host->rv, &caller->caller, "was killed");
+    caller_unref(&caller->caller);
+    host->callers[user] = NULL;
+}
+
+void host_replace_caller(struct host *host, int user)
+{
+    if (host->callers[user])
+        end_caller(host, user);
+    host->callers[user] = sure_malloc(sizeof(struct sim_caller));
+    *host->callers[user] = (struct sim_caller){
+        {.references = 1, .user = user_names[user], .process = "job", .destroy = free_caller},
+        host,
+    };
+}
+
+static struct settings choose_settings(char *name)
+{
+    static char *everyone[] = {"*"};
+    static struct grant shared = {"shared", {everyone, 1}, {NULL, 0}};
+    bool is_tight = one_in(8);
+    int64_t most = is_tight ? 4 : 1000;
+    return (struct settings){
+        .name = name,
+        .grants = &shared,
+        .grant_count = 1,
+        .timeouts = {.receive = 20 * SECOND,
+                     .ttl = 60 * SECOND,
+                     .history = 30 * SECOND,
+                     .grace = GRACE},
+        .limits = {.bookkeeping = is_tight ? KIB : GIB,
+                   .tensors = most,
+                   .parked_requests = most,
+                   .receives = most,
+                   .metadata_cache = most / 2,
+                   .history = most},
+    };
+}
+
+void host_start(struct host *host)
+{
+    int number = (int)(host - world.hosts);
+    host->number = number;
+    snprintf(host->name, sizeof(host->name), "node%d", number % HOSTS);
+    host->boot = ++world.last_identity;
+    host->settings = choose_settings(host->name);
+    host->counters = (struct counters){0};
+    host->alarm = INT64_MAX;
+    host->is_crashing = false;
+    while (!(host->rv = rendezvous_new(&io, host, host->boot, &host->settings, &host->counters)))
+        continue;
+    for (int other = 0; other < HOSTS; other++) {
+        while (!(host->routes[other] = rendezvous_route_new(host->rv, "route")))
+            continue;
+        world.ends[number][other].host = host;
+        world.ends[number][other].other = &world.ends[other][number];
+    }
+    for (int user = 0; user < USERS; user++)
+        host_replace_caller(host, user);
+    link_connect(&world.ends[number][number]);
+}
+
+/* The others see a crash. Inside it is an orderly stop, so that a leak shows. */
+void host_crash(struct host *host)
+{
+    trace("%s crashes", host->name);
+    host->is_crashing = true;
+    struct end *ends = world.ends[host->number];
+    for (int other = 0; other < HOSTS; other++)
+        end_close(&ends[other]);
+    for (int user = 0; user < USERS; user++)
+        end_caller(host, user);
+    rendezvous_empty(host->rv);
+    for (int other = 0; other < HOSTS; other++) {
+        end_forget_peer(&ends[other]);
+        rendezvous_route_free(host->routes[other]);
+    }
+    while (host_finish_digest(host))
+        continue;
+    REQUIRE(host->counters.bookkeeping_bytes == 0, "the books balance");
+    rendezvous_free(host->rv);
+}
+
+void advance_clock(int64_t duration)
+{
+    int64_t until = world.now + duration;
+    for (;;) {
+        close_reset_links();
+        struct host *first = world.hosts;
+        for (struct host *host = world.hosts; host < world.hosts + HOSTS; host++)
+            first = host->alarm < first->alarm ? host : first;
+        if (first->alarm > until)
+            break;
+        world.now = MAX(world.now, first->alarm);
+        first->alarm = INT64_MAX;
+        rendezvous_on_time(first->rv);
+    }
+    world.now = until;
+}

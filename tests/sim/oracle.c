@@ -1,0 +1,189 @@
+/* The promises, checked from outside: only from what clients are told and what memory holds. */
+#include "tests/sim/sim.h"
+
+#include <inttypes.h>
+
+#define SELECTED_BYTES 8
+
+static struct tensor *tensors_end(void)
+{
+    return world.tensors + world.tensor_count;
+}
+
+static struct read *reads_end(void)
+{
+    return world.reads + world.read_count;
+}
+
+static bool moves_bytes(const struct read *read)
+{
+    return read->options.mode == MODE_READ || read->options.mode == MODE_PEEK;
+}
+
+static bool takes_share(const struct read *read)
+{
+    enum read_mode mode = read->options.mode;
+    return mode == MODE_READ || mode == MODE_DECLINE || mode == MODE_MAP;
+}
+
+/* This is also the rule of access: outside the shared namespace, only the user's own. */
+static bool asks_for(const struct read *read, const struct tensor *tensor)
+{
+    const struct sim_key *key = &read->key;
+    return tensor->number && tensor->host == read->source && tensor->key.name == key->name &&
+           tensor->key.is_shared == key->is_shared &&
+           (key->is_shared || tensor->user == read->user) &&
+           (read->options.newest ? tensor->key.step >= key->step : tensor->key.step == key->step) &&
+           (!read->options.publication ||
+            (read->options.publication == tensor->number && read->required_boot == tensor->boot));
+}
+
+static bool is_exactly(const struct read *read, const struct outcome *outcome,
+                       const struct tensor *tensor)
+{
+    if (!tensor_meta_equal(outcome->meta, &tensor->meta) || outcome->step != tensor->key.step ||
+        !bytes_equal(outcome->user_data, (struct bytes){tensor->content, tensor->has_user_data}) ||
+        (outcome->publication && outcome->publication != tensor->number))
+        return false;
+    if (outcome->mapped)
+        return tensor->user == read->user && tensor->host == read->host && !tensor->is_released;
+    uint64_t bytes =
+        read->has_selection && !tensor->meta.dead ? SELECTED_BYTES : tensor->meta.bytes;
+    if (outcome->bytes != (moves_bytes(read) ? bytes : 0))
+        return false;
+    for (uint64_t i = 0; i < outcome->bytes; i++)
+        if (read->buffer[i] != tensor->content[read->has_selection ? 2 * i : i])
+            return false;
+    return true;
+}
+
+void oracle_on_confirmed(struct read *read)
+{
+    if (!takes_share(read))
+        return;
+    struct tensor *tensor = read->tensor;
+    if (tensor) {
+        tensor->confirmed++;
+        return;
+    }
+    /* Without bytes it could have been any of them, so each gets the benefit of the doubt. */
+    for (struct tensor *candidate = world.tensors; candidate < tensors_end(); candidate++)
+        if (asks_for(read, candidate) && !candidate->is_released)
+            candidate->perhaps_confirmed++;
+}
+
+static void on_read_done(struct read *read, const struct outcome *outcome)
+{
+    enum status status = outcome->failure ? outcome->failure->status : STATUS_OK;
+    trace("read %" PRIu64 " ends with %s", READ_TAG(read), status_name(status));
+    REQUIRE(!read->has_ended, "a receive ends once");
+    read->has_ended = true;
+    read->wants_buffer = false;
+    world.outcomes[status]++;
+    if (outcome->failure) {
+        REQUIRE(status != STATUS_OK && outcome->failure->message.size, "a failure names its cause");
+        REQUIRE(status != STATUS_DATA_LOSS, "content arrives unharmed");
+        return;
+    }
+    size_t candidates = 0;
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
+        if (asks_for(read, tensor) && is_exactly(read, outcome, tensor))
+            read->tensor = candidates++ ? NULL : tensor;
+    REQUIRE(candidates, "a success has exactly what was published, by someone it may read");
+    read->is_held = takes_share(read) && (read->holds || read->options.mode == MODE_MAP);
+    if (!read->is_held)
+        oracle_on_confirmed(read);
+}
+
+void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *outcome)
+{
+    (void)caller;
+    if (tag >= READ_TAG(world.reads)) {
+        on_read_done(&world.reads[tag - READ_TAG(world.reads)], outcome);
+        return;
+    }
+    struct tensor *tensor = &world.tensors[tag - 1];
+    REQUIRE(!tensor->is_answered, "a publish ends once");
+    tensor->is_answered = true;
+    tensor->number = outcome->publication;
+}
+
+void oracle_on_need_buffer(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
+                           uint64_t bytes)
+{
+    (void)caller;
+    struct read *read = &world.reads[tag - READ_TAG(world.reads)];
+    REQUIRE(!read->has_ended && bytes && meta->dtype, "only a live receive needs a buffer");
+    read->wants_buffer = true;
+}
+
+void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
+                        bool is_snapshot)
+{
+    (void)caller;
+    (void)is_snapshot;
+    struct tensor *tensor = &world.tensors[tag - 1];
+    trace("tensor %d is released for reason %d", tensor->serial, reason);
+    REQUIRE(tensor->number && !tensor->is_released, "a listed tensor is released once");
+    REQUIRE(!is_being_written(tensor), "released memory is not read");
+    for (size_t i = 0; i < tensor->host->digest_count; i++)
+        REQUIRE(tensor->host->digests[i]->source.layout->ranges[0].memory != tensor->content,
+                "released memory is not read");
+    if (reason == RELEASE_READ || reason == RELEASE_DECLINED)
+        REQUIRE(!tensor->keep && tensor->confirmed + tensor->perhaps_confirmed >= tensor->readers,
+                "only a confirmed delivery uses up a share");
+    for (struct read *read = world.reads; read < reads_end(); read++)
+        REQUIRE(read->tensor != tensor || !read->is_held || read->options.mode != MODE_MAP ||
+                    tensor->host->is_crashing,
+                "mapped memory is not released");
+    tensor->is_released = true;
+}
+
+void oracle_check_step(void)
+{
+    for (struct read *read = world.reads; read < reads_end(); read++)
+        REQUIRE(read->has_ended || world.now <= read->latest_end,
+                "a receive ends by its deadline and grace");
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
+        REQUIRE(tensor->keep || world.has_lapsed || tensor->confirmed <= tensor->readers,
+                "a share is used once unless its claim lapsed");
+}
+
+static bool check_listed(void *host, const struct listed_key *item)
+{
+    uint32_t holders = 0;
+    for (struct read *read = world.reads; read < reads_end(); read++)
+        holders += read->is_held && read->source == host;
+    REQUIRE(item->claims <= holders, "a failed transfer gives its share back");
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++) {
+        if (tensor->boot != ((struct host *)host)->boot || tensor->number != item->publication)
+            continue;
+        REQUIRE(tensor->keep || world.has_lapsed ||
+                    item->readers_left <= tensor->readers - tensor->confirmed,
+                "a confirmation reaches the sender");
+        for (struct read *read = world.reads; read < reads_end(); read++)
+            REQUIRE(read->has_ended || !asks_for(read, tensor) ||
+                        (takes_share(read) && !item->keep && item->claims == item->readers_left),
+                    "no reader waits for a tensor that is there");
+    }
+    return true;
+}
+
+void oracle_check_calm(void)
+{
+    for (struct host *host = world.hosts; host < world.hosts + HOSTS; host++)
+        rendezvous_visit_unread(host->rv, check_listed, host);
+}
+
+void oracle_check_end(void)
+{
+    for (struct read *read = world.reads; read < reads_end(); read++)
+        REQUIRE(read->has_ended, "every receive ends");
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
+        REQUIRE(tensor->is_answered && tensor->is_released == (tensor->number != 0),
+                "every publish is answered, and every listed tensor released");
+    for (struct host *host = world.hosts; host < world.hosts + HOSTS; host++)
+        REQUIRE(!host->counters.tensors && !host->counters.parked_requests &&
+                    !host->counters.receives,
+                "time empties a daemon");
+}
