@@ -1,0 +1,352 @@
+/* Choosing ports, addresses and pairs of rails, on the attributes that real adapters report. */
+#include "daemon/transport/verbs/pairing.h"
+#include "tests/unit/suite.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+
+#define V1 IBV_GID_TYPE_ROCE_V1
+#define V2 IBV_GID_TYPE_ROCE_V2
+#define PORTS_MAX 4
+
+static struct rdma_settings settings;
+static struct port_facts ports[PORTS_MAX];
+static struct port_verdict verdicts[PORTS_MAX];
+static struct ibv_gid_entry tables[PORTS_MAX][24];
+static size_t used[RAILS_MAX];
+static size_t port_count;
+
+static void reset(void)
+{
+    settings = (struct rdma_settings){
+        .port = SETTING_AUTO, .gid_index = SETTING_AUTO, .mtu = SETTING_AUTO};
+    port_count = 0;
+}
+
+static void add_gid(struct port_facts *port, uint32_t index, uint32_t type, const char *address)
+{
+    struct ibv_gid_entry *entry = &tables[port - ports][port->gid_count++];
+    *entry = (struct ibv_gid_entry){.gid_index = index, .port_num = port->number, .gid_type = type};
+    ck_assert_int_eq(inet_pton(AF_INET6, address, entry->gid.raw), 1);
+}
+
+/* A ConnectX-6 at 100 Gb/s: mlx5 lists each address as RoCE v1 and then v2. */
+static struct port_facts *add_roce(const char *device, uint8_t number)
+{
+    struct port_facts *port = &ports[port_count];
+    *port = (struct port_facts){
+        .device = device,
+        .number = number,
+        .attributes = {.state = IBV_PORT_ACTIVE,
+                       .active_mtu = IBV_MTU_1024,
+                       .max_msg_sz = GIB,
+                       .pkey_tbl_len = 1,
+                       .active_width = 2,
+                       .active_speed = 32,
+                       .link_layer = IBV_LINK_LAYER_ETHERNET,
+                       .flags = IBV_QPF_GRH_REQUIRED},
+        .gids = tables[port_count++],
+    };
+    add_gid(port, 0, V1, "fe80::ba59:9fff:fec3:1");
+    add_gid(port, 1, V2, "fe80::ba59:9fff:fec3:1");
+    return port;
+}
+
+static struct port_facts *add_roce_at(const char *device, const char *address)
+{
+    struct port_facts *port = add_roce(device, 1);
+    add_gid(port, 2, V1, address);
+    add_gid(port, 3, V2, address);
+    return port;
+}
+
+/* A ConnectX-7 on NDR InfiniBand. */
+static struct port_facts *add_infiniband(const char *device, uint16_t lid, const char *gid)
+{
+    struct port_facts *port = add_roce(device, 1);
+    port->attributes.link_layer = IBV_LINK_LAYER_INFINIBAND;
+    port->attributes.flags = 0;
+    port->attributes.lid = lid;
+    port->attributes.active_mtu = IBV_MTU_4096;
+    port->attributes.active_speed = 128;
+    port->attributes.pkey_tbl_len = 128;
+    port->gid_count = 0;
+    add_gid(port, 0, IBV_GID_TYPE_IB, gid);
+    add_gid(port, 1, IBV_GID_TYPE_IB, "fe80::");
+    return port;
+}
+
+static size_t choose(void)
+{
+    return rails_choose(ports, port_count, &settings, verdicts, used);
+}
+
+static struct endpoint best_of(size_t port)
+{
+    return (struct endpoint){&verdicts[port].rail, &verdicts[port].rail.addresses[0]};
+}
+
+static void assert_address(struct endpoint endpoint, const char *expected)
+{
+    struct address_text text = endpoint_text(endpoint);
+    ck_assert_str_eq(text.text, expected);
+}
+
+static void assert_rejected(size_t port, enum port_problem problem, const char *phrase)
+{
+    ck_assert_int_eq(verdicts[port].problem, problem);
+    ck_assert_msg(strstr(verdicts[port].reason, phrase), "%s", verdicts[port].reason);
+}
+
+START_TEST(roce_prefers_the_routable_v2_address)
+{
+    add_roce_at("mlx5_0", "::ffff:10.1.2.3");
+    ck_assert_uint_eq(choose(), 1);
+    ck_assert_uint_eq(best_of(0).address->index, 3);
+    assert_address(best_of(0), "10.1.2.3");
+    ck_assert_uint_eq(verdicts[0].rail.mtu, 1024);
+    ck_assert(verdicts[0].rail.gbps == 100);
+}
+END_TEST
+
+START_TEST(holes_and_link_local_addresses_are_passed_over)
+{
+    struct port_facts *port = add_roce("mlx5_0", 1);
+    add_gid(port, 2, V2, "::");
+    add_gid(port, 3, V2, "::ffff:169.254.7.1");
+    choose();
+    ck_assert_uint_eq(best_of(0).address->index, 1);
+    add_gid(port, 7, V2, "fd00:1::5");
+    choose();
+    assert_address(best_of(0), "fd00:1::5");
+    add_gid(port, 12, V1, "::ffff:192.168.1.5");
+    add_gid(port, 13, V2, "::ffff:192.168.1.5");
+    add_gid(port, 15, V2, "::ffff:10.0.0.5");
+    choose();
+    ck_assert_uint_eq(best_of(0).address->index, 13);
+}
+END_TEST
+
+START_TEST(a_full_table_keeps_its_best_addresses)
+{
+    struct port_facts *port = add_roce("mlx5_0", 1);
+    for (uint32_t index = 2; index < 20; index++)
+        add_gid(port, index, V2, "fe80::9");
+    add_gid(port, 200, V2, "::ffff:10.0.0.5");
+    choose();
+    ck_assert_uint_eq(verdicts[0].rail.address_count, RAIL_ADDRESSES_MAX);
+    ck_assert_uint_eq(best_of(0).address->index, 200);
+}
+END_TEST
+
+START_TEST(settings_pin_the_gid_and_lower_the_mtu)
+{
+    add_roce_at("mlx5_0", "::ffff:10.1.2.3");
+    settings.gid_index = 2;
+    settings.mtu = 512;
+    choose();
+    ck_assert_uint_eq(verdicts[0].rail.address_count, 1);
+    ck_assert_int_eq(best_of(0).address->type, V1);
+    ck_assert_uint_eq(verdicts[0].rail.mtu, 512);
+    settings.mtu = 4096;
+    choose();
+    ck_assert_uint_eq(verdicts[0].rail.mtu, 1024);
+    settings.pkey_index = 1;
+    ck_assert_uint_eq(choose(), 0);
+    assert_rejected(0, PORT_NO_ADDRESS, "rdma.pkey_index 1");
+    settings.gid_index = 9;
+    ck_assert_uint_eq(choose(), 0);
+    assert_rejected(0, PORT_NO_ADDRESS, "rdma.gid_index 9");
+}
+END_TEST
+
+START_TEST(the_first_port_that_works_is_used)
+{
+    struct error fault;
+    error_set(&fault, STATUS_UNAVAILABLE, "cannot make a reliable queue pair");
+    add_roce("efa_0", 1)->fault = &fault;
+    add_infiniband("mlx5_0", 0, "fe80::1")->attributes.state = IBV_PORT_INIT;
+    add_infiniband("mlx5_1", 12, "fe80::2");
+    add_infiniband("mlx5_2", 13, "fe80::3");
+    ck_assert_uint_eq(choose(), 1);
+    ck_assert_uint_eq(used[0], 2);
+    assert_rejected(0, PORT_DEVICE_FAULT, "queue pair");
+    assert_rejected(1, PORT_NOT_ACTIVE, "initializing");
+    assert_rejected(3, PORT_NOT_CHOSEN, "rdma.device");
+}
+END_TEST
+
+START_TEST(a_device_list_gives_rails_in_its_order)
+{
+    add_roce("mlx4_0", 1)->attributes.state = IBV_PORT_DOWN;
+    add_roce("mlx4_0", 2);
+    add_roce("mlx5_1", 1);
+    add_roce("mlx5_10", 1);
+    settings.device = (struct string_list){(char *[]){"mlx5_1", "gone", "mlx4_0", "mlx5_1"}, 4};
+    ck_assert_uint_eq(choose(), 2);
+    ck_assert(used[0] == 2 && used[1] == 1);
+    ck_assert(!verdicts[3].wanted);
+
+    settings.port = 1;
+    ck_assert_uint_eq(choose(), 1);
+    settings.device = (struct string_list){(char *[]){"mlx4_0:2"}, 1};
+    ck_assert_uint_eq(choose(), 1);
+    ck_assert_uint_eq(used[0], 1);
+}
+END_TEST
+
+START_TEST(infiniband_goes_by_lid)
+{
+    add_infiniband("mlx5_0", 12, "fe80::1");
+    struct port_facts *other = add_infiniband("mlx5_1", 40, "fe80::2");
+    add_infiniband("mlx5_2", 41, "fec0:0:0:7::3");
+    settings.service_level = 3;
+    choose();
+    ck_assert_uint_eq(verdicts[0].rail.address_count, 1);
+    assert_address(best_of(0), "LID 12");
+    struct ibv_ah_attr route = rail_route(best_of(0), best_of(1), &settings);
+    ck_assert(route.dlid == 40 && route.sl == 3 && route.port_num == 1 && !route.is_global);
+
+    ck_assert(rail_route(best_of(0), best_of(2), &settings).is_global);
+    other->attributes.flags = IBV_QPF_GRH_REQUIRED;
+    choose();
+    ck_assert(rail_route(best_of(0), best_of(1), &settings).is_global);
+    ck_assert(rail_route(best_of(1), best_of(0), &settings).is_global);
+}
+END_TEST
+
+START_TEST(roce_goes_by_gid_and_crosses_routers)
+{
+    add_roce_at("mlx5_0", "::ffff:10.1.2.3");
+    add_roce_at("mlx5_1", "::ffff:10.9.2.4");
+    settings.traffic_class = 106;
+    choose();
+    struct ibv_ah_attr route = rail_route(best_of(0), best_of(1), &settings);
+    ck_assert(route.is_global && route.dlid == 0);
+    ck_assert(route.grh.sgid_index == 3 && route.grh.traffic_class == 106);
+    ck_assert_uint_ge(route.grh.hop_limit, 64);
+    ck_assert_mem_eq(route.grh.dgid.raw, tables[1][3].gid.raw, 16);
+}
+END_TEST
+
+START_TEST(two_ends_agree_on_a_family_and_a_subnet)
+{
+    struct port_facts *port = add_roce_at("a", "::ffff:192.168.0.1");
+    add_gid(port, 5, V2, "::ffff:10.7.0.1");
+    add_gid(port, 7, V2, "fd00:1::1");
+    add_roce_at("b", "::ffff:10.7.0.2");
+    add_roce_at("c", "fd00:1::2");
+    add_infiniband("d", 5, "fe80::1");
+    choose();
+    const struct rail *a = &verdicts[0].rail;
+    uint8_t own;
+    uint8_t other;
+    ck_assert(rails_match(a, &verdicts[1].rail, &own, &other));
+    assert_address((struct endpoint){a, &a->addresses[own]}, "10.7.0.1");
+    ck_assert(rails_match(a, &verdicts[2].rail, &own, &other));
+    assert_address((struct endpoint){a, &a->addresses[own]}, "fd00:1::1");
+    ck_assert(!rails_match(a, &verdicts[3].rail, &own, &other));
+}
+END_TEST
+
+START_TEST(pacing_follows_the_speed_and_the_ports_limit)
+{
+    struct rail fast = {.gbps = 400, .max_message = GIB};
+    struct rail slow = {.gbps = 2.5, .max_message = 8 * MIB};
+    struct pacing pacing = rail_pacing(&fast, &fast, &settings);
+    ck_assert(pacing.window == 8 * MIB && pacing.chunk == MIB);
+    pacing = rail_pacing(&slow, &fast, &settings);
+    ck_assert(pacing.window == 64 * KIB && pacing.chunk == 32 * KIB);
+    settings.chunk_size = 8 * GIB;
+    ck_assert_uint_eq(rail_pacing(&fast, &slow, &settings).chunk, 8 * MIB);
+    ck_assert_uint_eq(rail_pacing(&fast, &fast, &settings).chunk, GIB);
+    settings.bulk_window = MIB;
+    ck_assert_uint_eq(rail_pacing(&fast, &fast, &settings).chunk, MIB);
+}
+END_TEST
+
+static void offer_ports(struct offer *offer, size_t first, size_t count)
+{
+    for (offer->count = 0; offer->count < count; offer->count++)
+        offer->rails[offer->count] = verdicts[first + offer->count].rail;
+}
+
+static struct pairing *pair_ports(size_t leader_count)
+{
+    static struct offer leader;
+    static struct offer follower;
+    static struct pairing pairing;
+    choose();
+    offer_ports(&leader, 0, leader_count);
+    offer_ports(&follower, leader_count, port_count - leader_count);
+    pairing_init(&pairing, &leader, &follower);
+    return &pairing;
+}
+
+static void assert_paths(const struct pairing *pairing, enum path_state state, const char *expected)
+{
+    struct path paths[PATHS_MAX];
+    char text[64] = "";
+    size_t count = pairing_choose(pairing, state, paths);
+    for (size_t i = 0; i < count; i++)
+        snprintf(text + 4 * i, 9, "%u-%u ", paths[i].leader_rail, paths[i].follower_rail);
+    ck_assert_str_eq(text, expected);
+}
+
+START_TEST(subnets_pair_rails_in_any_order)
+{
+    add_roce_at("mlx5_0", "::ffff:10.1.0.1");
+    add_roce_at("mlx5_1", "::ffff:10.2.0.1");
+    add_roce_at("mlx5_0", "::ffff:10.2.0.2");
+    add_roce_at("mlx5_1", "::ffff:10.1.0.2");
+    assert_paths(pair_ports(2), PATH_UNTRIED, "0-1 1-0 ");
+}
+END_TEST
+
+START_TEST(probes_correct_a_wrong_guess)
+{
+    for (uint16_t i = 0; i < 4; i++)
+        add_infiniband(i % 2 ? "mlx5_1" : "mlx5_0", i + 1, "fe80::1");
+    struct pairing *pairing = pair_ports(2);
+    assert_paths(pairing, PATH_UNTRIED, "0-0 1-1 ");
+    for (const struct path *path; (path = pairing_next_useful(pairing));) {
+        ck_assert(!pairing_is_settled(pairing));
+        pairing_set(pairing, *path,
+                    path->leader_rail == path->follower_rail ? PATH_DEAD : PATH_PROVEN);
+    }
+    ck_assert(pairing_is_settled(pairing));
+    assert_paths(pairing, PATH_PROVEN, "0-1 1-0 ");
+}
+END_TEST
+
+START_TEST(two_rails_share_one)
+{
+    for (uint16_t i = 0; i < 3; i++)
+        add_infiniband("mlx5_0", i + 1, "fe80::1");
+    assert_paths(pair_ports(1), PATH_UNTRIED, "0-0 0-1 ");
+    struct pairing *pairing = pair_ports(2);
+    assert_paths(pairing, PATH_UNTRIED, "0-0 1-0 ");
+    pairing_set(pairing, (struct path){.leader_rail = 0}, PATH_TRYING);
+    pairing_set(pairing, (struct path){.leader_rail = 1}, PATH_PROVEN);
+    ck_assert(!pairing_is_settled(pairing));
+    assert_paths(pairing, PATH_PROVEN, "1-0 ");
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, reset, NULL);
+    tcase_add_test(tests, roce_prefers_the_routable_v2_address);
+    tcase_add_test(tests, holes_and_link_local_addresses_are_passed_over);
+    tcase_add_test(tests, a_full_table_keeps_its_best_addresses);
+    tcase_add_test(tests, settings_pin_the_gid_and_lower_the_mtu);
+    tcase_add_test(tests, the_first_port_that_works_is_used);
+    tcase_add_test(tests, a_device_list_gives_rails_in_its_order);
+    tcase_add_test(tests, infiniband_goes_by_lid);
+    tcase_add_test(tests, roce_goes_by_gid_and_crosses_routers);
+    tcase_add_test(tests, two_ends_agree_on_a_family_and_a_subnet);
+    tcase_add_test(tests, pacing_follows_the_speed_and_the_ports_limit);
+    tcase_add_test(tests, subnets_pair_rails_in_any_order);
+    tcase_add_test(tests, probes_correct_a_wrong_guess);
+    tcase_add_test(tests, two_rails_share_one);
+}
