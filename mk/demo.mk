@@ -1,5 +1,3 @@
-# `make deps demo` must install before it builds, even in parallel, so the build is a step of its own.
 .PHONY: demo
-demo: | $(filter deps,$(MAKECMDGOALS))
-	@$(MAKE) all
+demo: all | $(filter deps,$(MAKECMDGOALS))
 	@BUILD=$(BUILD) PYTHON=$(PYTHON) tests/demo.sh

@@ -51,7 +51,8 @@ static void cell_use(FILE *cell, const json_t *port, const char *key)
 static void cell_amount(FILE *cell, const json_t *row, const char *key)
 {
     const char *name = member_text(row, "key");
-    bool is_size = strstr(name, "memory") || strstr(name, "bytes");
+    bool is_size = strstr(name, "memory") || strcmp(name, "debug_tables") == 0 ||
+                   strcmp(name, "bookkeeping") == 0;
     (is_size ? cell_size : cell_plain)(cell, row, key);
 }
 
