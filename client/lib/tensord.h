@@ -113,7 +113,7 @@ struct tensord_connect_options {
     const char *process; /* this process's name in reports; default: the program's */
     const char *space;   /* the namespace of calls that name none; default: the user's */
     int64_t timeout_ns;  /* for the daemon's greeting; default 10 s */
-    uint64_t idle_bytes; /* how much unused memory to keep for reuse; default 4 GiB */
+    uint64_t idle_bytes; /* unused memory to keep for reuse; default: an eighth of the host's */
 };
 
 /* `options` may be NULL. */
@@ -124,6 +124,10 @@ tensord_status tensord_connect(const struct tensord_connect_options *options,
  * Other threads' waits return. Operations, blocks and groups stay valid until they are freed, and
  * while one of them is, calls on `client` fail cleanly. Accepts NULL. */
 void tensord_close(tensord_client *client);
+
+/* All of tensord_close but letting go of `client`, for a caller whose other threads may still use
+ * it. It may be called more than once, and tensord_close must still follow. */
+void tensord_disconnect(tensord_client *client);
 
 struct tensord_daemon_info {
     uint64_t boot; /* changes when the daemon restarts */

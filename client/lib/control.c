@@ -1,0 +1,182 @@
+/* The operations that move no tensor: fail, remove, promise, finish and query. */
+#include "client/lib/client.h"
+#include "common/proto_convert.h"
+#include "common/text.h"
+
+static ProtobufCBinaryData message_to_proto(const char *message)
+{
+    /* The daemon shortens it further, and marks that. */
+    return bytes_to_proto(utf8_cut(bytes_of_string(message), 2 * TENSOR_FAILURE_MESSAGE_MAX));
+}
+
+static bool check_code(tensord_status code, tensord_status least, struct error *error)
+{
+    return (code >= least && code <= TENSORD_UNAUTHENTICATED) ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "%d is not the code of a failure", (int)code);
+}
+
+static bool start_fail(tensord_op *op, const void *argument, struct error *error)
+{
+    const struct tensord_fail_options *options = argument;
+    Pb__Fail fail = PB__FAIL__INIT;
+    fail.code = options->code;
+    fail.message = message_to_proto(options->message);
+    fail.ttl_ns = api_duration(options->ttl_ns);
+    fail.abort = (op->flags & TENSORD_PREFIX) != 0;
+    Pb__Request request = REQUEST(FAIL, .fail = &fail);
+    return check_code(options->code, TENSORD_CANCELLED, error) && op_send(op, &request, error);
+}
+
+tensord_status tensord_fail_at(const char *file, int line, const char *function,
+                               tensord_client *client, const struct tensord_fail_options *given,
+                               tensord_op **op, tensord_error **out)
+{
+    static const struct op_type type = {
+        .name = "fail", .flags = TENSORD_PREFIX, .is_awaited_by_close = true, .start = start_fail};
+    struct tensord_fail_options options;
+    struct error error;
+    if (!op_read_options(&options, sizeof(options), given, op, &error))
+        return api_fail(&error, out);
+    return op_run(client, &type, (struct caller){file, line, function}, &options, NULL, op, out);
+}
+
+static tensord_status run_with_key(tensord_client *client, const struct op_type *type,
+                                   struct caller caller, const struct tensord_key_options *given,
+                                   tensord_op **op, tensord_error **out)
+{
+    struct tensord_key_options options;
+    struct error error;
+    if (!op_read_options(&options, sizeof(options), given, op, &error))
+        return api_fail(&error, out);
+    return op_run(client, type, caller, &options, NULL, op, out);
+}
+
+static bool start_remove(tensord_op *op, const void *options, struct error *error)
+{
+    (void)options;
+    Pb__Remove message = PB__REMOVE__INIT;
+    if (op->flags & TENSORD_PREFIX)
+        message.scope = PB__REMOVE__SCOPE__PREFIX;
+    else if (op->flags & TENSORD_ALL_STEPS)
+        message.scope = PB__REMOVE__SCOPE__NAME;
+    Pb__Request request = REQUEST(REMOVE, .remove = &message);
+    return op_send(op, &request, error);
+}
+
+tensord_status tensord_remove_at(const char *file, int line, const char *function,
+                                 tensord_client *client, const struct tensord_key_options *options,
+                                 tensord_op **op, tensord_error **out)
+{
+    static const struct op_type type = {.name = "remove",
+                                        .flags = TENSORD_PREFIX | TENSORD_ALL_STEPS,
+                                        .is_awaited_by_close = true,
+                                        .start = start_remove};
+    return run_with_key(client, &type, (struct caller){file, line, function}, options, op, out);
+}
+
+static bool start_promise(tensord_op *op, const void *options, struct error *error)
+{
+    (void)options;
+    Pb__Promise promise = PB__PROMISE__INIT;
+    Pb__Request request = REQUEST(PROMISE, .promise = &promise);
+    op->is_standing = op_send(op, &request, error);
+    return op->is_standing;
+}
+
+tensord_status tensord_promise_at(const char *file, int line, const char *function,
+                                  tensord_client *client, const struct tensord_key_options *options,
+                                  tensord_op **op, tensord_error **out)
+{
+    static const struct op_type type = {.name = "promise",
+                                        .flags = TENSORD_PREFIX,
+                                        .name_is_prefix = true,
+                                        .is_awaited_by_close = true,
+                                        .start = start_promise};
+    if (op)
+        return run_with_key(client, &type, (struct caller){file, line, function}, options, op, out);
+    struct error error;
+    error_set(&error, STATUS_INVALID_ARGUMENT, "a promise needs `op`, to be finished with");
+    return api_fail(&error, out);
+}
+
+struct finish_options {
+    struct tensord_fail_options given;
+    tensord_op *target;
+};
+
+static bool check_target(const tensord_op *target, struct error *error)
+{
+    if (!connection_is(target->client, op_epoch(target)))
+        return error_set(error, STATUS_UNAVAILABLE,
+                         "tensord has restarted or dropped the connection since the %s",
+                         target->type->name);
+    return (target->is_standing && (target->has_ended || !target->type->is_receive)) ||
+           error_set(error, STATUS_FAILED_PRECONDITION,
+                     "there is no promise to keep, and no delivery to confirm");
+}
+
+static bool start_finish(tensord_op *op, const void *argument, struct error *error)
+{
+    const struct finish_options *options = argument;
+    Pb__Finish finish = PB__FINISH__INIT;
+    finish.target = op_id(options->target);
+    finish.code = options->given.code;
+    finish.message = message_to_proto(options->given.message);
+    Pb__Request request = REQUEST(FINISH, .finish = &finish);
+    if (!check_code(options->given.code, TENSORD_OK, error) ||
+        !connection_ensure(op->client, error) || !check_target(options->target, error) ||
+        !op_send(op, &request, error))
+        return false;
+    op_stand_down(options->target);
+    return true;
+}
+
+tensord_status tensord_finish_at(const char *file, int line, const char *function,
+                                 tensord_op *target, const struct tensord_fail_options *given,
+                                 tensord_op **op, tensord_error **out)
+{
+    static const struct op_type type = {.name = "finish",
+                                        .name_is_prefix = true,
+                                        .is_awaited_by_close = true,
+                                        .start = start_finish};
+    struct finish_options options = {.target = target};
+    struct error error;
+    if (!op_read_options(&options.given, sizeof(options.given), given, op, &error))
+        return api_fail(&error, out);
+    return op_run(target->client, &type, (struct caller){file, line, function}, &options,
+                  &(struct op_key){0}, op, out);
+}
+
+static bool start_query(tensord_op *op, const void *argument, struct error *error)
+{
+    const struct tensord_query_options *options = argument;
+    Pb__Query query = PB__QUERY__INIT;
+    query.topic = bytes_to_proto(bytes_of_string(options->topic));
+    query.argument = bytes_to_proto(bytes_of_string(options->argument));
+    query.timeout_ns = api_duration(options->timeout_ns);
+    Pb__Request request = REQUEST(QUERY, .query = &query);
+    return op_send(op, &request, error);
+}
+
+static void on_answer(tensord_op *op, const Pb__Done *done)
+{
+    struct error error;
+    if (!done->code && !op_keep_bytes(op, bytes_from_proto(done->json), &error)) {
+        op_fail(op, &error);
+        return;
+    }
+    op->result.json = op->result_bytes;
+    op_conclude(op, done);
+}
+
+tensord_status tensord_query(tensord_client *client, const struct tensord_query_options *given,
+                             tensord_op **op, tensord_error **out)
+{
+    static const struct op_type type = {
+        .name = "query", .name_is_prefix = true, .start = start_query, .on_done = on_answer};
+    struct tensord_query_options options;
+    struct error error;
+    if (!op_read_options(&options, sizeof(options), given, op, &error))
+        return api_fail(&error, out);
+    return op_run(client, &type, (struct caller){0}, &options, NULL, op, out);
+}

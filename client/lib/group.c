@@ -1,0 +1,201 @@
+/* Opening a group: a stat pins the publication and names its manifest, which a peek then fetches
+ * unless it is already known. */
+#include "client/lib/group.h"
+
+#include "client/lib/client.h"
+
+#include <stdlib.h>
+
+/* The publish may have come just before the deadline. */
+#define FETCH_TIME_LEAST SECOND
+
+static void move_to_front(tensord_client *client, size_t position, struct manifest *manifest)
+{
+    memmove(client->manifests + 1, client->manifests, position * sizeof(struct manifest *));
+    client->manifests[0] = manifest;
+}
+
+struct manifest *manifests_recall(tensord_client *client, const struct group_mark *mark,
+                                  uint64_t payload_size)
+{
+    for (size_t i = 0; i < CLIENT_MANIFESTS && client->manifests[i]; i++) {
+        struct manifest *manifest = client->manifests[i];
+        if (memcmp(&manifest->mark, mark, sizeof(*mark)) == 0 &&
+            manifest->payload_size == payload_size) {
+            move_to_front(client, i, manifest);
+            return manifest;
+        }
+    }
+    return NULL;
+}
+
+void manifests_keep(tensord_client *client, struct manifest *manifest)
+{
+    manifest_unref(client->manifests[CLIENT_MANIFESTS - 1]);
+    move_to_front(client, CLIENT_MANIFESTS - 1, manifest);
+}
+
+static bool recall(tensord_op *op)
+{
+    struct reading *reading = op->reading;
+    struct manifest *manifest = manifests_recall(op->client, &reading->mark, reading->meta.bytes);
+    if (manifest)
+        reading->manifest = manifest_ref(manifest);
+    return manifest;
+}
+
+static bool check_mark(const struct reading *reading, struct error *error)
+{
+    return reading->mark.manifest_size <= MIN(reading->meta.bytes, MANIFEST_BYTES_MAX) ||
+           error_set(error, STATUS_DATA_LOSS, "the group's manifest has an impossible size");
+}
+
+/* `head` has at least the bytes that the mark says. */
+static bool parse(tensord_op *op, const uint8_t *head, struct error *error)
+{
+    struct reading *reading = op->reading;
+    struct manifest *manifest = manifest_parse((struct bytes){head, reading->mark.manifest_size},
+                                               reading->meta.bytes, error);
+    if (!manifest) {
+        if (error->status == STATUS_INVALID_ARGUMENT)
+            error->status = STATUS_DATA_LOSS;
+        return error_prefix(error, "cannot read the group's manifest");
+    }
+    if (manifest->mark.hash != reading->mark.hash) {
+        manifest_unref(manifest);
+        return error_set(error, STATUS_DATA_LOSS, "the group's manifest does not match its hash");
+    }
+    reading->manifest = manifest;
+    manifests_keep(op->client, manifest_ref(manifest));
+    return true;
+}
+
+static void fetch_manifest(tensord_op *op)
+{
+    struct reading *reading = op->reading;
+    struct tensord_range head = {.length = reading->mark.manifest_size};
+    struct error error;
+    Pb__Receive receive = PB__RECEIVE__INIT;
+    receive.mode = PB__MODE__MODE_PEEK;
+    if (reading->deadline)
+        receive.timeout_ns =
+            api_duration(MAX(reading->deadline - monotonic_now(), FETCH_TIME_LEAST));
+    reading->is_fetching_manifest = true;
+    if (op->is_cancelled || op->client->closed)
+        error_set(&error, STATUS_CANCELLED, "the reader cancelled it");
+    else if (receive_selected(op, &receive, &head, 1, true, &error))
+        return;
+    layout_release(&op->layout);
+    op_fail(op, &error);
+}
+
+bool group_open(tensord_op *op, struct error *error)
+{
+    if (!check_mark(op->reading, error))
+        return false;
+    if (recall(op))
+        op_end(op, NULL);
+    else
+        op_add_chore(op, fetch_manifest);
+    return true;
+}
+
+bool group_accept_manifest(tensord_op *op, const Pb__Done *done, struct error *error)
+{
+    if (!op->layout.stage || done->bytes != op->reading->mark.manifest_size)
+        return error_set(error, STATUS_DATA_LOSS, "the group's manifest is cut short");
+    if (!parse(op, op->layout.stage->data, error))
+        return false;
+    layout_release(&op->layout);
+    op_end(op, NULL);
+    return true;
+}
+
+static const uint8_t *received_head(const tensord_op *op)
+{
+    const struct tensord_result *result = &op->result;
+    if (result->received != result->tensor->bytes)
+        return NULL;
+    if (result->mapped_count && result->mapped->length >= op->reading->mark.manifest_size &&
+        !result->mapped->indexes)
+        return (const uint8_t *)result->mapped->base + result->mapped->offset;
+    return result->tensor->data;
+}
+
+static tensord_group *group_of(tensord_op *op, struct error *error)
+{
+    if (!tensord_op_result(op) || !op->result.is_group) {
+        error_set(error, STATUS_FAILED_PRECONDITION, "\"%s\" was not received as a group",
+                  op->key.name);
+        return NULL;
+    }
+    if (!op->reading->manifest && !recall(op)) {
+        const uint8_t *head = received_head(op);
+        if (!head) {
+            error_set(error, STATUS_FAILED_PRECONDITION,
+                      "to list a group, open it, or receive it whole and in one piece");
+            return NULL;
+        }
+        if (!check_mark(op->reading, error) || !parse(op, head, error))
+            return NULL;
+    }
+    tensord_group *group = malloc(sizeof(*group) + op_key_size(&op->key));
+    if (!group) {
+        error_no_memory(error);
+        return NULL;
+    }
+    group->manifest = manifest_ref(op->reading->manifest);
+    group->key = op_key_copy(&op->key, (char *)(group + 1));
+    return group;
+}
+
+tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_error **out)
+{
+    struct error error;
+    *group = NULL;
+    if (!client_is_inherited(op->client, &error) && client_lock(op->client)) {
+        *group = group_of(op, &error);
+        client_leave(op->client);
+    }
+    return *group ? TENSORD_OK : api_fail(&error, out);
+}
+
+bool group_check_readable(const tensord_group *group, struct error *error)
+{
+    return group->key.publication ||
+           error_set(error, STATUS_FAILED_PRECONDITION,
+                     "this group was received, not opened, so nothing more can be read from it");
+}
+
+size_t tensord_group_count(const tensord_group *group)
+{
+    return group->manifest->count;
+}
+
+const struct tensord_tensor *tensord_group_at(const tensord_group *group, size_t position)
+{
+    return position < group->manifest->count ? &group->manifest->tensors[position] : NULL;
+}
+
+const struct tensord_tensor *tensord_group_find(const tensord_group *group, const char *name)
+{
+    return manifest_find(group->manifest, name);
+}
+
+const void *tensord_group_metadata(const tensord_group *group, size_t *size)
+{
+    *size = group->manifest->metadata.size;
+    return group->manifest->metadata.data;
+}
+
+uint64_t tensord_group_hash(const tensord_group *group)
+{
+    return group->manifest->mark.hash;
+}
+
+void tensord_group_free(tensord_group *group)
+{
+    if (group)
+        manifest_unref(group->manifest);
+    free(group);
+}

@@ -1,0 +1,14 @@
+# The shared library. From libcommon.a it takes only what needs no more than libc and protobuf-c.
+LIBRARY_SONAME := libtensord.so.0
+LIBRARY_STRICT := -Wl,--no-undefined
+
+$(BUILD)/$(LIBRARY_SONAME): $(call objects,$(call sources,client/lib)) $(BUILD)/libcommon.a \
+		client/lib/libtensord.map
+	@echo "LD $@"
+	@$(LINK) -shared -o $@ $(filter-out %.map,$^) -lprotobuf-c \
+		$(if $(findstring -fsanitize,$(ALL_CFLAGS)),,$(LIBRARY_STRICT)) \
+		-Wl,-soname,$(LIBRARY_SONAME),--version-script,client/lib/libtensord.map
+
+# A hard link, so that copying either name is enough.
+$(BUILD)/libtensord.so: $(BUILD)/$(LIBRARY_SONAME)
+	@ln -f $< $@
