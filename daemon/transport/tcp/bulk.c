@@ -1,0 +1,304 @@
+/* Large content. The sender cuts it into chunks, announces each on the ordered lane, and has a bulk
+ * lane's thread send its bytes. The receiver checks the announcement on the loop, has its own
+ * thread read the bytes into place, and answers FRAME_READ, which frees the source and opens the
+ * window.
+ *
+ * The kernel reads a lent chunk's pages as late as the receiver's read, even after a reset, when
+ * the source may hold something else. So such a chunk counts only after FRAME_INTACT, by which the
+ * sender says that it still held the source when FRAME_READ came. */
+#include "daemon/transport/tcp/internal.h"
+#include "daemon/transport/tcp/pump.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+/* A lane's unanswered bytes. A cancel waits for them, so the window shrinks on a slow path. */
+#define WINDOW_MIN (512 * KIB)
+#define WINDOW_START (4 * MIB)
+#define WINDOW_MAX (8 * MIB)
+#define QUEUEING_DELAY_MAX (50 * MILLISECOND)
+#define CHUNKS_IN_WINDOW 4
+/* Less than this is not worth a second lane, nor the round trip that lending costs. */
+#define CHUNK_WORTHWHILE (256 * KIB)
+
+struct sent_chunk {
+    struct outbound *outbound;
+    int64_t posted_at;
+    uint32_t size;
+    bool is_lent;
+};
+
+struct coming_chunk {
+    uint32_t index;
+    uint32_t size;
+    bool is_lent;
+};
+
+/* The counts of chunks only grow, and each is at most the one before it. */
+struct lane {
+    struct pump *pump;
+    uint8_t number;
+
+    struct sent_chunk sent[PUMP_DEPTH];
+    uint64_t posted;
+    uint64_t read_by_peer;
+    uint64_t retired;
+    uint64_t bytes_in_flight;
+
+    struct coming_chunk coming[PUMP_DEPTH];
+    uint64_t announced;
+    uint64_t arrived;
+    uint64_t reported;
+};
+
+struct bulk {
+    int notify_fd;
+    struct event *notified;
+    uint64_t window;
+    int64_t shortest_delay;
+    bool must_wake;
+    unsigned lane_count;
+    struct lane lanes[];
+};
+
+static void adapt_window(struct bulk *bulk, const struct sent_chunk *chunk)
+{
+    int64_t delay = monotonic_now() - chunk->posted_at;
+    bulk->shortest_delay = MIN(bulk->shortest_delay, delay);
+    if (delay > bulk->shortest_delay + QUEUEING_DELAY_MAX)
+        bulk->window = MAX(bulk->window - MIN(chunk->size / 2, bulk->window), WINDOW_MIN);
+    else
+        bulk->window = MIN(bulk->window + chunk->size / 2, WINDOW_MAX);
+}
+
+static void retire_sent(struct tcp_channel *tcp, struct lane *lane, uint64_t finished)
+{
+    for (; lane->retired < MIN(finished, lane->read_by_peer); lane->retired++) {
+        const struct sent_chunk *chunk = &lane->sent[lane->retired % PUMP_DEPTH];
+        if (chunk->is_lent)
+            tcp_queue_frame(tcp, (struct frame){.type = FRAME_INTACT, .lane = lane->number}, 0);
+        lane->bytes_in_flight -= chunk->size;
+        tcp->context->counters.tcp_sent_bytes += chunk->size;
+        if (tcp->is_encrypted)
+            tcp->context->counters.copied_bytes += chunk->size;
+        adapt_window(tcp->bulk, chunk);
+        large_writes_retire(&tcp->large_writes, chunk->outbound);
+    }
+}
+
+/* Up to the first chunk that waits for FRAME_INTACT. */
+static void report_arrived(struct tcp_channel *tcp, struct lane *lane)
+{
+    while (lane->reported < lane->arrived && tcp_is_working(tcp)) {
+        struct coming_chunk chunk = lane->coming[lane->reported % PUMP_DEPTH];
+        if (chunk.is_lent)
+            return;
+        lane->reported++;
+        tcp->context->counters.tcp_received_bytes += chunk.size;
+        if (tcp->is_encrypted)
+            tcp->context->counters.copied_bytes += chunk.size;
+        tcp->channel.events->content(tcp->channel.owner, chunk.index, chunk.size);
+    }
+}
+
+static void serve_lane(struct tcp_channel *tcp, struct lane *lane)
+{
+    struct pump_progress progress;
+    struct error error;
+    if (!pump_poll(lane->pump, lane->read_by_peer, &progress, &error)) {
+        tcp_break(tcp, &error);
+        return;
+    }
+    retire_sent(tcp, lane, progress.finished[DIRECTION_OUT]);
+    for (; lane->arrived < progress.finished[DIRECTION_IN]; lane->arrived++)
+        tcp_queue_frame(tcp, (struct frame){.type = FRAME_READ, .lane = lane->number}, 0);
+    report_arrived(tcp, lane);
+}
+
+static void on_notified(evutil_socket_t fd, short what, void *argument)
+{
+    struct tcp_channel *tcp = argument;
+    if (what & EV_READ)
+        eventfd_read(fd, &(eventfd_t){0});
+    for (unsigned i = 0; i < tcp->bulk->lane_count && tcp_is_working(tcp); i++)
+        serve_lane(tcp, &tcp->bulk->lanes[i]);
+    tcp_report_written(tcp);
+    tcp_flush(tcp);
+}
+
+void bulk_stop(struct bulk *bulk)
+{
+    if (bulk->notified)
+        event_free(bulk->notified);
+    bulk->notified = NULL;
+    for (unsigned i = 0; i < bulk->lane_count; i++)
+        pump_stop(bulk->lanes[i].pump);
+}
+
+void bulk_free(struct bulk *bulk)
+{
+    for (unsigned i = 0; i < bulk->lane_count; i++)
+        pump_free(bulk->lanes[i].pump);
+    if (bulk->notify_fd >= 0)
+        close(bulk->notify_fd);
+    free(bulk);
+}
+
+static bool equip(struct tcp_channel *tcp, struct bulk *bulk, struct error *error)
+{
+    bulk->window = WINDOW_START;
+    bulk->shortest_delay = DURATION_MAX;
+    bulk->notify_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (bulk->notify_fd < 0)
+        return error_set_errno(error, errno, "cannot make bulk lanes");
+    for (; bulk->lane_count < tcp->streams; bulk->lane_count++) {
+        struct lane *lane = &bulk->lanes[bulk->lane_count];
+        lane->number = (uint8_t)(bulk->lane_count + 1);
+        if (!(lane->pump = pump_new(bulk->notify_fd)))
+            return error_no_memory(error);
+    }
+    bulk->notified =
+        event_new(tcp->context->base, bulk->notify_fd, EV_READ | EV_PERSIST, on_notified, tcp);
+    return (bulk->notified && event_add(bulk->notified, NULL) == 0) || error_no_memory(error);
+}
+
+static bool make_bulk(struct tcp_channel *tcp, struct error *error)
+{
+    struct bulk *bulk = calloc(1, sizeof(*bulk) + tcp->streams * sizeof(struct lane));
+    if (!bulk)
+        return error_no_memory(error);
+    if (!equip(tcp, bulk, error)) {
+        bulk_stop(bulk);
+        bulk_free(bulk);
+        return false;
+    }
+    tcp->bulk = bulk;
+    return true;
+}
+
+/* The other end may use a lane before this end has been given its connection. */
+static struct lane *find_lane(struct tcp_channel *tcp, unsigned number, struct error *error)
+{
+    if (number < 1 || number > tcp->streams) {
+        error_set(error, STATUS_INTERNAL, "the link has no bulk lane %u", number);
+        return NULL;
+    }
+    return tcp->bulk || make_bulk(tcp, error) ? &tcp->bulk->lanes[number - 1] : NULL;
+}
+
+bool bulk_add_lane(struct tcp_channel *tcp, unsigned number, struct tcp_socket *socket,
+                   struct error *error)
+{
+    struct lane *lane = find_lane(tcp, number, error);
+    if (lane && !pump_has_socket(lane->pump))
+        return pump_start(lane->pump, socket, error);
+    if (lane)
+        error_set(error, STATUS_INTERNAL, "bulk lane %u was connected twice", number);
+    tcp_socket_free(socket);
+    return false;
+}
+
+static struct lane *emptiest_lane(struct bulk *bulk)
+{
+    struct lane *best = NULL;
+    for (struct lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
+        bool has_room = pump_has_socket(lane->pump) && lane->bytes_in_flight < bulk->window &&
+                        lane->posted - lane->retired < PUMP_DEPTH;
+        if (has_room && (!best || lane->bytes_in_flight < best->bytes_in_flight))
+            best = lane;
+    }
+    return best;
+}
+
+static void post_chunk(struct tcp_channel *tcp, struct lane *lane, struct outbound *outbound)
+{
+    struct bulk *bulk = tcp->bulk;
+    uint64_t share = MAX(howmany(outbound->bytes, bulk->lane_count), CHUNK_WORTHWHILE);
+    uint64_t largest = roundup(MIN(share, bulk->window / CHUNKS_IN_WINDOW), 64 * KIB);
+    uint32_t size = (uint32_t)MIN(largest, outbound->bytes - outbound->posted);
+    bool is_lent = !tcp->is_encrypted && size >= CHUNK_WORTHWHILE;
+    struct frame frame = {
+        .type = FRAME_CHUNK,
+        .lane = lane->number,
+        .is_lent = is_lent,
+        .index = outbound->index,
+        .size = size,
+        .position = outbound->posted,
+    };
+    if (!tcp_queue_frame(tcp, frame, 0))
+        return;
+    pump_queue(lane->pump, DIRECTION_OUT,
+               &(struct stretch){walk_of_outbound(outbound), outbound->posted, size, is_lent});
+    lane->sent[lane->posted++ % PUMP_DEPTH] =
+        (struct sent_chunk){outbound, monotonic_now(), size, is_lent};
+    lane->bytes_in_flight += size;
+    bulk->must_wake = true;
+    large_writes_post(&tcp->large_writes, outbound, size);
+}
+
+void bulk_post(struct tcp_channel *tcp)
+{
+    while (tcp->bulk && tcp_is_working(tcp)) {
+        struct outbound *outbound = large_writes_next(&tcp->large_writes);
+        struct lane *lane = outbound ? emptiest_lane(tcp->bulk) : NULL;
+        if (!lane)
+            return;
+        post_chunk(tcp, lane, outbound);
+    }
+}
+
+void bulk_wake(struct tcp_channel *tcp)
+{
+    if (!tcp->bulk || !tcp->bulk->must_wake)
+        return;
+    tcp->bulk->must_wake = false;
+    for (unsigned i = 0; i < tcp->bulk->lane_count; i++)
+        pump_wake(tcp->bulk->lanes[i].pump);
+}
+
+static bool on_chunk(struct tcp_channel *tcp, struct lane *lane, const struct frame *frame,
+                     struct error *error)
+{
+    if (frame->size == 0 || lane->announced - lane->reported == PUMP_DEPTH)
+        return error_set(error, STATUS_INTERNAL,
+                         "a chunk on bulk lane %u is empty, or one more than the lane holds",
+                         lane->number);
+    struct inbound *inbound =
+        content_admit(&tcp->channel, frame->index, frame->position, frame->size, error);
+    if (!inbound)
+        return false;
+    pump_queue(lane->pump, DIRECTION_IN,
+               &(struct stretch){{.layout = inbound->ranges}, frame->position, frame->size, false});
+    lane->coming[lane->announced++ % PUMP_DEPTH] =
+        (struct coming_chunk){frame->index, frame->size, frame->is_lent};
+    tcp->bulk->must_wake = true;
+    return true;
+}
+
+bool bulk_on_frame(struct tcp_channel *tcp, const struct frame *frame, struct error *error)
+{
+    struct lane *lane = find_lane(tcp, frame->lane, error);
+    if (!lane)
+        return false;
+    /* The threads are woken, and answers sent, once for all the frames of this read. */
+    event_active(tcp->bulk->notified, EV_TIMEOUT, 0);
+    if (frame->type == FRAME_CHUNK)
+        return on_chunk(tcp, lane, frame, error);
+    if (frame->type == FRAME_READ && lane->read_by_peer < lane->posted) {
+        /* At once, so that `written` comes before a message that follows from this read. */
+        lane->read_by_peer++;
+        serve_lane(tcp, lane);
+        tcp_report_written(tcp);
+        return true;
+    }
+    if (frame->type == FRAME_INTACT && lane->reported < lane->arrived) {
+        lane->coming[lane->reported % PUMP_DEPTH].is_lent = false;
+        report_arrived(tcp, lane);
+        return true;
+    }
+    return error_set(error, STATUS_INTERNAL, "an answer on bulk lane %u has no chunk to go with",
+                     lane->number);
+}
