@@ -101,6 +101,15 @@ struct address_text address_format(const struct address *address)
     return result;
 }
 
+int address_resolve(const struct address *address, int flags, struct addrinfo **candidates)
+{
+    char port[sizeof("65535")];
+    snprintf(port, sizeof(port), "%u", address->port);
+    struct addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+    *candidates = NULL;
+    return getaddrinfo(address->host, port, &hints, candidates);
+}
+
 struct address address_of_socket(const struct sockaddr *socket_address)
 {
     struct address address = {.host = "unknown"};

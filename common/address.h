@@ -24,6 +24,10 @@ bool address_parse(struct bytes text, uint16_t default_port, struct address *add
 /* "host:port" or "[v6]:port". */
 struct address_text address_format(const struct address *address);
 
+/* getaddrinfo for TCP, with its result and its AI_ `flags`. Without AI_NUMERICHOST it may block. */
+struct addrinfo;
+int address_resolve(const struct address *address, int flags, struct addrinfo **candidates);
+
 /* The numeric address of an IPv4 or IPv6 socket. An IPv4-mapped one comes out as IPv4. */
 struct address address_of_socket(const struct sockaddr *socket_address);
 

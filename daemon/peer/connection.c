@@ -1,0 +1,259 @@
+#include "daemon/peer/connection.h"
+
+#include "common/arena.h"
+#include "common/proto_convert.h"
+#include "daemon/transport/byte_queue.h"
+
+#include <endian.h>
+#include <event2/event.h>
+#include <stdlib.h>
+
+#define HEADER_SIZE sizeof(uint32_t)
+#define MESSAGES_PER_TURN 64
+#define UNSENT_MAX (4 * CONTROL_SIZE_MAX)
+
+struct connection {
+    struct tcp_socket *socket;
+    const struct connection_events *events;
+    void *owner;
+    struct event *readable;
+    struct event *writable;
+    struct byte_queue input; /* never more than one message, since a lane's bytes may follow it */
+    struct byte_queue output;
+    bool is_secure;
+    bool is_jammed; /* a message could not be queued */
+    bool has_failed;
+    bool is_polling;
+    bool is_freed; /* by a handler, so connection_poll has to finish the job */
+};
+
+void connection_free(struct connection *connection)
+{
+    if (!connection)
+        return;
+    if (connection->readable)
+        event_free(connection->readable);
+    if (connection->writable)
+        event_free(connection->writable);
+    tcp_socket_free(connection->socket);
+    byte_queue_release(&connection->input);
+    byte_queue_release(&connection->output);
+    if (connection->is_polling)
+        *connection = (struct connection){.is_polling = true, .is_freed = true};
+    else
+        free(connection);
+}
+
+/* A failure is left for reading to find, since the other end may have said why it went. */
+static void write_output(struct connection *connection)
+{
+    struct bytes output = byte_queue_peek(&connection->output);
+    if (!connection->is_secure || connection->has_failed || output.size == 0)
+        return;
+    struct error ignored;
+    ssize_t written = tcp_socket_write(
+        connection->socket, &(struct iovec){(void *)output.data, output.size}, 1, &ignored);
+    if (written < 0)
+        return;
+    byte_queue_consume(&connection->output, (size_t)written);
+    if ((size_t)written < output.size)
+        event_add(connection->writable, NULL);
+}
+
+static bool shake_hands(struct connection *connection, struct error *error)
+{
+    enum handshake state = tls_shake_hands(connection->socket, error);
+    connection->is_secure = state == HANDSHAKE_DONE;
+    if (state == HANDSHAKE_WANTS_WRITE)
+        event_add(connection->writable, NULL);
+    return state != HANDSHAKE_FAILED;
+}
+
+static size_t whole_size(struct bytes input)
+{
+    uint32_t size = 0;
+    if (input.size >= HEADER_SIZE)
+        memcpy(&size, input.data, HEADER_SIZE);
+    return HEADER_SIZE + le32toh(size);
+}
+
+/* Returns 1 once `input` is a whole message, 0 to wait, and -1 on failure. */
+static int read_message(struct connection *connection, struct error *error)
+{
+    while (true) {
+        struct bytes input = byte_queue_peek(&connection->input);
+        size_t size = whole_size(input);
+        if (size == input.size)
+            return 1;
+        if (size > CONTROL_SIZE_MAX) {
+            error_set(error, STATUS_INTERNAL, "it sent a control message of %zu bytes", size);
+            return -1;
+        }
+        uint8_t buffer[4 * KIB];
+        struct iovec room = {buffer, MIN(size - input.size, sizeof(buffer))};
+        ssize_t got = tcp_socket_read(connection->socket, &room, 1, error);
+        if (got <= 0)
+            return (int)got;
+        if (!byte_queue_append(&connection->input, (struct bytes){buffer, (size_t)got})) {
+            error_no_memory(error);
+            return -1;
+        }
+    }
+}
+
+static bool deliver_message(struct connection *connection, struct error *error)
+{
+    struct bytes input = byte_queue_peek(&connection->input);
+    struct arena arena;
+    arena_init(&arena, 4 * CONTROL_SIZE_MAX);
+    const Pb__Control *message =
+        pb__control__unpack(&arena.allocator, input.size - HEADER_SIZE, input.data + HEADER_SIZE);
+    byte_queue_release(&connection->input);
+    if (message)
+        connection->events->message(connection->owner, message);
+    arena_release(&arena);
+    return message || error_set(error, STATUS_INTERNAL, "it sent a damaged control message");
+}
+
+static bool advance(struct connection *connection, struct error *error)
+{
+    if (connection->is_jammed)
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "control messages cannot be queued");
+    if (!connection->is_secure && !shake_hands(connection, error))
+        return false;
+    write_output(connection);
+    /* Past its share of the turn, it only empties TLS, where the loop would not see the rest. */
+    for (unsigned count = 0; connection->is_secure; count++) {
+        if (count >= MESSAGES_PER_TURN && !tcp_socket_has_unread(connection->socket))
+            break;
+        int state = read_message(connection, error);
+        if (state <= 0)
+            return state == 0;
+        if (!deliver_message(connection, error))
+            return false;
+    }
+    return true;
+}
+
+void connection_poll(struct connection *connection)
+{
+    if (connection->is_polling || connection->has_failed)
+        return;
+    connection->is_polling = true;
+    struct error error;
+    if (!advance(connection, &error)) {
+        connection->has_failed = true;
+        event_del(connection->readable);
+        event_del(connection->writable);
+        connection->events->failed(connection->owner, &error);
+    }
+    connection->is_polling = false;
+    if (connection->is_freed)
+        free(connection);
+}
+
+static void on_ready(evutil_socket_t fd, short what, void *argument)
+{
+    (void)fd;
+    (void)what;
+    connection_poll(argument);
+}
+
+static bool watch(struct connection *connection, struct event_base *base, struct error *error)
+{
+    int fd = connection->socket->fd;
+    connection->readable = event_new(base, fd, EV_READ | EV_PERSIST, on_ready, connection);
+    connection->writable = event_new(base, fd, EV_WRITE, on_ready, connection);
+    if (!connection->readable || !connection->writable || event_add(connection->readable, NULL) < 0)
+        return error_no_memory(error);
+    event_active(connection->writable, EV_WRITE, 0);
+    return true;
+}
+
+struct connection *connection_new(struct context *context, struct tls *tls, int fd, bool is_dialler,
+                                  const struct connection_events *events, void *owner,
+                                  struct error *error)
+{
+    struct tcp_socket *socket = tcp_socket_new(fd, context->settings, error);
+    struct connection *connection = socket ? malloc(sizeof(*connection)) : NULL;
+    if (!connection) {
+        tcp_socket_free(socket);
+        error_no_memory(error);
+        return NULL;
+    }
+    *connection = (struct connection){.socket = socket, .events = events, .owner = owner};
+    if (tls_start(tls, socket, is_dialler, error) && watch(connection, context->base, error))
+        return connection;
+    connection_free(connection);
+    return NULL;
+}
+
+void connection_hand_over(struct connection *connection, const struct connection_events *events,
+                          void *owner)
+{
+    connection->events = events;
+    connection->owner = owner;
+}
+
+/* Room for a message of this size after its header, or NULL. */
+static uint8_t *queue_header(struct connection *connection, size_t size)
+{
+    uint8_t *room = byte_queue_size(&connection->output) < UNSENT_MAX
+                        ? byte_queue_extend(&connection->output, HEADER_SIZE + size)
+                        : NULL;
+    if (!room) {
+        connection->is_jammed = true;
+        event_active(connection->writable, EV_WRITE, 0);
+        return NULL;
+    }
+    memcpy(room, &(uint32_t){htole32((uint32_t)size)}, HEADER_SIZE);
+    return room + HEADER_SIZE;
+}
+
+void connection_send(struct connection *connection, const Pb__Control *message)
+{
+    uint8_t *room = queue_header(connection, pb__control__get_packed_size(message));
+    if (room)
+        pb__control__pack(message, room);
+    write_output(connection);
+}
+
+void connection_send_packed(struct connection *connection, struct bytes message)
+{
+    uint8_t *room = queue_header(connection, message.size);
+    if (room)
+        memcpy(room, message.data, message.size);
+    write_output(connection);
+}
+
+void connection_say_goodbye(struct connection *connection, Pb__Goodbye__Reason reason,
+                            const struct error *why)
+{
+    Pb__Goodbye goodbye = PB__GOODBYE__INIT;
+    goodbye.reason = reason;
+    if (why) {
+        goodbye.code = why->status;
+        goodbye.message = bytes_to_proto(bytes_of_string(why->message));
+    }
+    connection_send(connection, &CONTROL_OF(GOODBYE, goodbye, &goodbye));
+}
+
+const struct tcp_socket *connection_socket(const struct connection *connection)
+{
+    return connection->socket;
+}
+
+struct tcp_socket *connection_into_lane(struct connection *connection, bool encrypt,
+                                        struct error *error)
+{
+    struct tcp_socket *socket = NULL;
+    if (connection->is_jammed || byte_queue_size(&connection->output)) {
+        error_set(error, STATUS_UNAVAILABLE, "the connection was lost");
+    } else {
+        socket = connection->socket;
+        connection->socket = NULL;
+        tcp_socket_become_lane(socket, encrypt);
+    }
+    connection_free(connection);
+    return socket;
+}

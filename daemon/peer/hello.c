@@ -1,0 +1,122 @@
+#include "daemon/peer/hello.h"
+
+#include "common/proto_convert.h"
+#include "common/text.h"
+#include "daemon/transport/tcp/tcp.h"
+
+#define PROTOCOL_VERSION 1
+
+enum feature {
+    FEATURE_TRAILERS = 1,
+    FEATURE_SETTLE = 2,
+    FEATURE_PING = 4,
+    FEATURES_NEEDED = FEATURE_TRAILERS | FEATURE_SETTLE | FEATURE_PING,
+};
+
+static_assert((int)PB__HELLO__TRANSPORT__AUTO == TRANSPORT_AUTO &&
+                  (int)PB__HELLO__TRANSPORT__RDMA == TRANSPORT_RDMA &&
+                  (int)PB__HELLO__TRANSPORT__TCP == TRANSPORT_TCP,
+              "the hello numbers transports as the settings do");
+
+static void copy_text(char *copy, size_t capacity, struct bytes text)
+{
+    snprintf(copy, capacity, "%.*s", BYTES_FORMAT(utf8_cut(text, capacity - 1)));
+}
+
+static unsigned usable_streams(int64_t streams)
+{
+    return (unsigned)MIN(MAX(streams, 1), TCP_STREAMS_MAX);
+}
+
+struct hello hello_of_daemon(const struct context *context, const char *address)
+{
+    const struct settings *settings = context->settings;
+    struct hello hello = {
+        .boot = context->boot,
+        .transport = settings->transport,
+        .encrypt = settings->tcp.encrypt,
+        .streams = usable_streams(settings->tcp.streams),
+    };
+    copy_text(hello.name, sizeof(hello.name), bytes_of_string(settings->name));
+    copy_text(hello.address.text, sizeof(hello.address.text), bytes_of_string(address));
+    return hello;
+}
+
+Pb__Hello hello_to_message(const struct hello *hello)
+{
+    Pb__Hello message = PB__HELLO__INIT;
+    message.version = message.oldest_version = PROTOCOL_VERSION;
+    message.features = FEATURES_NEEDED;
+    message.boot = hello->boot;
+    message.name = bytes_to_proto(bytes_of_string(hello->name));
+    message.address = bytes_to_proto(bytes_of_string(hello->address.text));
+    message.transport = (Pb__Hello__Transport)hello->transport;
+    message.encrypt = hello->encrypt;
+    message.streams = hello->streams;
+    return message;
+}
+
+bool hello_from_message(const Pb__Hello *message, struct hello *hello, struct error *error)
+{
+    if (message->oldest_version > PROTOCOL_VERSION || message->version < PROTOCOL_VERSION)
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "one daemon speaks protocol versions %u to %u and the other %d: upgrade "
+                         "the older",
+                         message->oldest_version, message->version, PROTOCOL_VERSION);
+    if (FEATURES_NEEDED & ~message->features)
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "a hello lacks the protocol features 0x%x",
+                         (unsigned)(FEATURES_NEEDED & ~message->features));
+    if (message->boot == 0 || message->name.len == 0 || message->name.data[0] == '\0' ||
+        (unsigned)message->transport > TRANSPORT_TCP)
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "a hello has no boot identity, no name, or an unknown transport");
+    *hello = (struct hello){
+        .boot = message->boot,
+        .transport = (enum transport_choice)message->transport,
+        .encrypt = message->encrypt,
+        .streams = usable_streams(message->streams),
+    };
+    copy_text(hello->name, sizeof(hello->name), bytes_from_proto(message->name));
+    copy_text(hello->address.text, sizeof(hello->address.text), bytes_from_proto(message->address));
+    return true;
+}
+
+static bool can_try_rdma(struct link_end end, struct error *obstacle)
+{
+    if (end.hello->transport == TRANSPORT_TCP)
+        return error_set(obstacle, STATUS_FAILED_PRECONDITION, "%s has transport = tcp",
+                         end.hello->name);
+    return end.no_rdma.size == 0 || error_set(obstacle, STATUS_UNAVAILABLE, "on %s, %.*s",
+                                              end.hello->name, BYTES_FORMAT(end.no_rdma));
+}
+
+bool hello_agree(struct link_end ours, struct link_end theirs, struct terms *terms,
+                 struct error *error)
+{
+    const struct hello *insistent = ours.hello->transport == TRANSPORT_RDMA     ? ours.hello
+                                    : theirs.hello->transport == TRANSPORT_RDMA ? theirs.hello
+                                                                                : NULL;
+    *terms = (struct terms){
+        .uses_rdma = can_try_rdma(ours, error) && can_try_rdma(theirs, error),
+        .may_fall_back = !insistent,
+        .encrypt = ours.hello->encrypt || theirs.hello->encrypt,
+        .streams = MIN(ours.hello->streams, theirs.hello->streams),
+    };
+    if (terms->uses_rdma)
+        return true;
+    if (insistent)
+        return error_prefix(error, "%s has transport = rdma, and RDMA cannot be used",
+                            insistent->name);
+    if (ours.hello->transport == TRANSPORT_AUTO)
+        copy_text(terms->fallback_reason, sizeof(terms->fallback_reason),
+                  bytes_of_string(error->message));
+    return true;
+}
+
+void goodbye_to_error(const Pb__Goodbye *goodbye, struct error *error)
+{
+    struct bytes text = bytes_from_proto(goodbye->message);
+    error_set(error, goodbye->code ? status_of_failure(goodbye->code) : STATUS_UNAVAILABLE, "%.*s",
+              BYTES_FORMAT(text.size ? text : bytes_of_string("no reason was given")));
+}

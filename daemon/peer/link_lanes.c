@@ -1,0 +1,126 @@
+/* The connections of a TCP channel. The end that dialled the link dials them all, since the other
+ * may have no way to: the ordered lane at once, and the bulk lanes when either end needs them. */
+#include "daemon/peer/internal.h"
+#include "daemon/transport/tcp/tcp.h"
+
+#include <stdlib.h>
+
+static void add_lane(struct link *link, unsigned lane, struct connection *connection)
+{
+    struct error error;
+    struct tcp_socket *socket = connection_into_lane(connection, link->terms.encrypt, &error);
+    if (socket && lane == 0) {
+        link->channel = tcp_channel_new(link->peer->peers->context, socket, link->terms.streams,
+                                        &link_channel_events, link_wants_bulk_lanes, link, &error);
+        if (link->channel)
+            link_come_up(link);
+        else
+            link_fail(link, &error);
+        if (link->wants_bulk_lanes)
+            link_wants_bulk_lanes(link);
+    } else if (!socket || !tcp_channel_add_lane(link->channel, lane, socket, &error)) {
+        link_fail(link, &error);
+    }
+}
+
+static void on_lane_failed(void *owner, const struct error *cause, enum give_up who)
+{
+    (void)who;
+    struct lane_dial *lane_dial = owner;
+    lane_dial->dial = NULL;
+    struct error error = *cause;
+    error_prefix(&error, "TCP lane %u", lane_dial->lane);
+    link_on_channel_failed(lane_dial->link, &error);
+}
+
+static void on_lane_answered(void *owner, struct connection *connection, const Pb__Control *answer)
+{
+    struct lane_dial *lane_dial = owner;
+    lane_dial->dial = NULL;
+    if (answer->kind_case == PB__CONTROL__KIND_JOIN) {
+        add_lane(lane_dial->link, lane_dial->lane, connection);
+        return;
+    }
+    struct error error;
+    if (answer->kind_case == PB__CONTROL__KIND_GOODBYE)
+        goodbye_to_error(answer->goodbye, &error);
+    else
+        error_set(&error, STATUS_INTERNAL, "the answer was not a join");
+    connection_free(connection);
+    on_lane_failed(lane_dial, &error, GIVE_UP_IMPATIENT);
+}
+
+static const struct dial_events lane_events = {on_lane_answered, on_lane_failed};
+
+static void dial_lane(struct link *link, unsigned lane)
+{
+    struct peers *peers = link->peer->peers;
+    struct sockaddr_storage far_end = {0};
+    getpeername(connection_socket(link->control)->fd, (struct sockaddr *)&far_end,
+                &(socklen_t){sizeof(far_end)});
+    struct error error;
+    if (far_end.ss_family == AF_UNSPEC) {
+        error_set(&error, STATUS_UNAVAILABLE, "the connection was lost");
+        link_fail(link, &error);
+        return;
+    }
+    struct address address = address_of_socket((struct sockaddr *)&far_end);
+    Pb__Join join = PB__JOIN__INIT;
+    join.boot = peers->context->boot;
+    join.link = link->their_token;
+    join.lane = lane;
+    struct lane_dial *lane_dial = &link->lane_dials[lane];
+    *lane_dial = (struct lane_dial){.link = link, .lane = lane};
+    lane_dial->dial = dial_start(peers->context, peers->tls, &address,
+                                 &CONTROL_OF(JOIN, join, &join), &lane_events, lane_dial, &error);
+    if (!lane_dial->dial)
+        link_fail(link, &error);
+}
+
+void link_dial_ordered_lane(struct link *link)
+{
+    link->lane_dials = calloc(link->terms.streams + 1, sizeof(*link->lane_dials));
+    if (link->lane_dials) {
+        dial_lane(link, 0);
+        return;
+    }
+    struct error error;
+    error_no_memory(&error);
+    link_fail(link, &error);
+}
+
+void link_wants_bulk_lanes(void *owner)
+{
+    struct link *link = owner;
+    /* The other end's wish can overtake its answer on the ordered lane. */
+    link->wants_bulk_lanes = true;
+    if (link->state != LINK_UP || link->has_asked_for_bulk)
+        return;
+    link->has_asked_for_bulk = true;
+    if (!link->is_dialler)
+        connection_send(link->control, &CONTROL_OF(WANTS_LANES, wants_lanes, true));
+    for (unsigned lane = 1; link->lane_dials && lane <= link->terms.streams; lane++)
+        dial_lane(link, lane);
+}
+
+void link_cancel_lanes(struct link *link)
+{
+    for (unsigned lane = 0; link->lane_dials && lane <= link->terms.streams; lane++)
+        dial_cancel(link->lane_dials[lane].dial);
+    free(link->lane_dials);
+    link->lane_dials = NULL;
+}
+
+bool link_on_join(struct peers *peers, struct connection *connection, const Pb__Control *opening,
+                  struct error *error)
+{
+    const Pb__Join *join = opening->join;
+    struct peer *peer = peer_find(peers, join->boot);
+    struct link *link = peer ? peer->link : NULL;
+    if (!link || link->token != join->link || link->is_dialler || link->terms.uses_rdma ||
+        link->state != (join->lane == 0 ? LINK_OPENING : LINK_UP))
+        return error_set(error, STATUS_UNAVAILABLE, "no link waits for that lane");
+    connection_send(connection, opening);
+    add_lane(link, join->lane, connection);
+    return true;
+}

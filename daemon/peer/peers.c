@@ -1,0 +1,169 @@
+#include "daemon/peer/internal.h"
+#include "daemon/peer/listener.h"
+#include "daemon/transport/verbs/rdma.h"
+
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+bool error_stopping(struct error *error)
+{
+    return error_set(error, STATUS_UNAVAILABLE, "this daemon is stopping");
+}
+
+bool remember_text(char **kept, const char *text)
+{
+    if (*kept && text ? strcmp(*kept, text) == 0 : *kept == text)
+        return false;
+    free(*kept);
+    *kept = text ? strdup(text) : NULL;
+    return true;
+}
+
+uint64_t random_token(void)
+{
+    uint64_t token;
+    arc4random_buf(&token, sizeof(token));
+    return token | 1;
+}
+
+const char *named_address(const struct peers *peers, struct bytes name)
+{
+    const struct settings *settings = settings_of(peers);
+    for (size_t i = 0; i < settings->peer_count; i++) {
+        const struct named_peer *named = &settings->peers[i];
+        if (strlen(named->name) == name.size &&
+            strncasecmp(named->name, (const char *)name.data, name.size) == 0)
+            return named->address;
+    }
+    return NULL;
+}
+
+static void choose_address(struct peers *peers)
+{
+    const struct settings *settings = settings_of(peers);
+    struct address address;
+    struct error ignored;
+    if (!address_parse(bytes_of_string(settings->advertise), 0, &address, &ignored)) {
+        address = peers->bound;
+        if (address_is_wildcard(&address))
+            gethostname(address.host, sizeof(address.host) - 1);
+    }
+    if (address.port == 0)
+        address.port = peers->bound.port;
+    peers->address = address_format(&address);
+}
+
+bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error)
+{
+    struct cluster_keys keys;
+    bool loaded = next->key_file_is_default
+                      ? cluster_keys_read_or_generate(next->key_file, &keys, error)
+                      : cluster_keys_read(next->key_file, &keys, error);
+    if (loaded)
+        tls_set_keys(peers->tls, &keys);
+    explicit_bzero(&keys, sizeof(keys));
+    return loaded;
+}
+
+static bool meet_self(struct peers *peers, struct error *error)
+{
+    struct hello hello = hello_of_daemon(peers->context, peers->address.text);
+    if (!(peers->local = peer_new(peers, &hello, error)) ||
+        !(peers->local_route = route_new(peers, bytes_of_string(hello.name), error)))
+        return false;
+    route_bind(peers->local_route, peers->local);
+    return link_to_self(peers->local, error);
+}
+
+static bool start(struct peers *peers, struct error *error)
+{
+    const struct settings *settings = settings_of(peers);
+    if (!(peers->tls = tls_new(error)) || !peers_load_keys(peers, settings, error) ||
+        !(peers->rdma = rdma_new(peers->context, error)))
+        return false;
+    if (settings->transport == TRANSPORT_RDMA && !rdma_is_usable(peers->rdma, error))
+        return error_prefix(error, "transport = rdma, but RDMA cannot be used");
+    peers->listener = listener_new(peers->context, peers->tls, link_on_arrival, peers, error);
+    if (!peers->listener)
+        return false;
+    peers->bound = listener_address(peers->listener);
+    choose_address(peers);
+    return meet_self(peers, error);
+}
+
+struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error)
+{
+    struct peers *peers = calloc(1, sizeof(*peers));
+    if (!peers) {
+        error_no_memory(error);
+        return NULL;
+    }
+    peers->context = context;
+    peers->rv = rv;
+    peers->text_seed = random_token();
+    TAILQ_INIT(&peers->routes);
+    if (start(peers, error))
+        return peers;
+    peers_free(peers);
+    return NULL;
+}
+
+const char *peers_address(const struct peers *peers)
+{
+    return peers->address.text;
+}
+
+struct rv_route *peers_route(struct peers *peers, struct bytes peer, struct error *error)
+{
+    struct route *route = route_use(peers, peer, error);
+    return route ? route->rv : NULL;
+}
+
+void peers_reload(struct peers *peers)
+{
+    choose_address(peers);
+    struct route *route;
+    TAILQ_FOREACH (route, &peers->routes, in_peers)
+        route_on_reload(route);
+}
+
+void peers_stop(struct peers *peers)
+{
+    if (peers->is_stopping)
+        return;
+    peers->is_stopping = true;
+    listener_free(peers->listener);
+    peers->listener = NULL;
+    probes_stop(peers);
+    struct route *route;
+    TAILQ_FOREACH (route, &peers->routes, in_peers)
+        route_on_stop(route);
+    struct link *link;
+    LIST_FOREACH (link, &peers->links, in_peers)
+        link_part(link, PB__GOODBYE__REASON__STOPPING);
+}
+
+bool peers_are_stopped(const struct peers *peers)
+{
+    return peers->is_stopping && LIST_EMPTY(&peers->links);
+}
+
+void peers_free(struct peers *peers)
+{
+    if (!peers)
+        return;
+    AUDIT(LIST_EMPTY(&peers->links));
+    listener_free(peers->listener);
+    struct route *route;
+    struct route *next;
+    TAILQ_FOREACH_SAFE (route, &peers->routes, in_peers, next)
+        route_free(route);
+    for (struct peer *peer; (peer = peer_first(peers));)
+        peer_free(peer);
+    if (peers->local)
+        peer_free(peers->local);
+    rdma_free(peers->rdma);
+    tls_free(peers->tls);
+    free(peers);
+}
