@@ -14,6 +14,8 @@ $(FUZZ_NAMES:%=$(BUILD)/fuzz_%): $(BUILD)/%: $(BUILD)/tests/fuzz/%.o $(BUILD)/li
 		$(BUILD)/libcli.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 	@$(LINK) -fsanitize=fuzzer -o $@ $^ $(DAEMON_LIBS)
 
+$(BUILD)/fuzz_local: LDFLAGS += -Wl,--wrap=peers_route,--wrap=peers_ping,--wrap=peers_doctor
+
 .PHONY: $(FUZZ_NAMES:%=fuzz-%)
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: $(BUILD)/fuzz_%
 	@mkdir -p $(BUILD)/corpus/$*

@@ -110,6 +110,7 @@ static void run_schedule(uint64_t seed)
         host_start(host);
 
     world.failures_per_thousand = one_in(3) ? (unsigned)below(40) : 0;
+    world.has_liars = one_in(8);
     uint64_t faults_per_thousand = one_in(4) ? 0 : below(40);
     uint64_t calls_per_thousand = 50 + below(300);
     for (int step = 0; step < STEPS; step++)
@@ -124,6 +125,11 @@ static void run_schedule(uint64_t seed)
     for (int round = 0; round < 6; round++) {
         for (int user = 0; round == 1 && user < HOSTS * USERS; user++)
             host_replace_caller(&world.hosts[user / USERS], user % USERS);
+        /* What a liar never settles stays until it is forgotten. */
+        for (size_t i = 0; round == 2 && world.has_liars && i < (size_t)HOSTS * HOSTS; i++) {
+            end_close(end_at(i));
+            end_forget_peer(end_at(i));
+        }
         advance_clock(30 * SECOND);
         calm_down();
     }

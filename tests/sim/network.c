@@ -71,7 +71,7 @@ static void reset(void *link, const struct error *why)
 {
     struct end *end = link;
     trace("%s resets its link: %s", end->host->name, why->message);
-    REQUIRE(why->status != STATUS_INTERNAL, "a daemon keeps to the protocol");
+    REQUIRE_IF_HONEST(why->status != STATUS_INTERNAL, "a daemon keeps to the protocol");
     world.resets++;
     end->must_close = true;
 }
@@ -155,6 +155,25 @@ void link_connect(struct end *end)
         announce(other);
 }
 
+static void garble(struct wire_message *message)
+{
+    static const enum wire_type types[] = {
+        WIRE_META_DATA_UPDATE, WIRE_TENSOR_RE_REQUEST, WIRE_TENSOR_REQUEST, WIRE_ERROR_STATUS,
+        WIRE_SETTLE,           WIRE_SETTLED,           WIRE_SETTLE_ACK,
+    };
+    message->type = one_in(3) ? types[below(ARRAY_SIZE(types))] : message->type;
+    message->number += one_in(3) ? below(5) - 2 : 0;
+    message->request_index += one_in(6);
+    message->meta = one_in(6) ? NULL : message->meta;
+    message->user = message->user.size ? message->user : bytes_of_string("ann");
+    message->content_follows ^= one_in(4);
+    message->expects_details ^= one_in(4);
+    message->has_checksum ^= one_in(4);
+    message->wants_answer ^= one_in(4);
+    message->code = one_in(4) ? (int32_t)below(20) - 1 : message->code;
+    message->posted = one_in(4) ? below(TENSOR_BYTES) : message->posted;
+}
+
 static void deliver_message(struct end *end, struct bytes encoded)
 {
     struct wire_message message;
@@ -163,7 +182,13 @@ static void deliver_message(struct end *end, struct bytes encoded)
     if (wire_decode(encoded, &message, &storage, &error)) {
         trace("%s gets %s for %" PRIu64 " from %s, code %d", end->host->name,
               wire_type_name(message.type), message.number, end->other->host->name, message.code);
-        rendezvous_on_message(end->peer, &message);
+        bool lies = world.has_liars && end != end->other && one_in(6);
+        if (!lies || one_in(2))
+            rendezvous_on_message(end->peer, &message);
+        if (lies) {
+            garble(&message);
+            rendezvous_on_message(end->peer, &message);
+        }
     } else {
         REQUIRE(world.failures_per_thousand, "every message decodes");
         end->must_close = true;
@@ -193,7 +218,7 @@ static bool deliver_chunk(struct end *end)
     struct packet chunk = end->chunks[chosen];
     end->chunks[chosen] = end->chunks[--end->chunk_count];
     trace("%s gets %zu bytes for %" PRIu32, end->host->name, chunk.size, chunk.index);
-    REQUIRE(!chunk.destination->has_ended, "a returned buffer is not written");
+    REQUIRE_IF_HONEST(!chunk.destination->has_ended, "a returned buffer is not written");
     memcpy(chunk.destination->buffer + chunk.offset, chunk.content, chunk.size);
     rendezvous_on_content(end->peer, chunk.index, chunk.size);
     return true;

@@ -81,15 +81,17 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
     read->wants_buffer = false;
     world.outcomes[status]++;
     if (outcome->failure) {
-        REQUIRE(status != STATUS_OK && outcome->failure->message.size, "a failure names its cause");
-        REQUIRE(status != STATUS_DATA_LOSS, "content arrives unharmed");
+        REQUIRE_IF_HONEST(status != STATUS_OK && outcome->failure->message.size,
+                          "a failure names its cause");
+        REQUIRE_IF_HONEST(status != STATUS_DATA_LOSS, "content arrives unharmed");
         return;
     }
     size_t candidates = 0;
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
         if (asks_for(read, tensor) && is_exactly(read, outcome, tensor))
             read->tensor = candidates++ ? NULL : tensor;
-    REQUIRE(candidates, "a success has exactly what was published, by someone it may read");
+    REQUIRE_IF_HONEST(candidates,
+                      "a success has exactly what was published, by someone it may read");
     read->is_held = takes_share(read) && (read->holds || read->options.mode == MODE_MAP);
     if (!read->is_held)
         oracle_on_confirmed(read);
@@ -130,12 +132,13 @@ void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason
         REQUIRE(tensor->host->digests[i]->source.layout->ranges[0].memory != tensor->content,
                 "released memory is not read");
     if (reason == RELEASE_READ || reason == RELEASE_DECLINED)
-        REQUIRE(!tensor->keep && tensor->confirmed + tensor->perhaps_confirmed >= tensor->readers,
-                "only a confirmed delivery uses up a share");
+        REQUIRE_IF_HONEST(!tensor->keep &&
+                              tensor->confirmed + tensor->perhaps_confirmed >= tensor->readers,
+                          "only a confirmed delivery uses up a share");
     for (struct read *read = world.reads; read < reads_end(); read++)
-        REQUIRE(read->tensor != tensor || !read->is_held || read->options.mode != MODE_MAP ||
-                    tensor->host->is_crashing,
-                "mapped memory is not released");
+        REQUIRE_IF_HONEST(read->tensor != tensor || !read->is_held ||
+                              read->options.mode != MODE_MAP || tensor->host->is_crashing,
+                          "mapped memory is not released");
     tensor->is_released = true;
 }
 
@@ -145,8 +148,8 @@ void oracle_check_step(void)
         REQUIRE(read->has_ended || world.now <= read->latest_end,
                 "a receive ends by its deadline and grace");
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
-        REQUIRE(tensor->keep || world.has_lapsed || tensor->confirmed <= tensor->readers,
-                "a share is used once unless its claim lapsed");
+        REQUIRE_IF_HONEST(tensor->keep || world.has_lapsed || tensor->confirmed <= tensor->readers,
+                          "a share is used once unless its claim lapsed");
 }
 
 static bool check_listed(void *host, const struct listed_key *item)
@@ -154,17 +157,18 @@ static bool check_listed(void *host, const struct listed_key *item)
     uint32_t holders = 0;
     for (struct read *read = world.reads; read < reads_end(); read++)
         holders += read->is_held && read->source == host;
-    REQUIRE(item->claims <= holders, "a failed transfer gives its share back");
+    REQUIRE_IF_HONEST(item->claims <= holders, "a failed transfer gives its share back");
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++) {
         if (tensor->boot != ((struct host *)host)->boot || tensor->number != item->publication)
             continue;
-        REQUIRE(tensor->keep || world.has_lapsed ||
-                    item->readers_left <= tensor->readers - tensor->confirmed,
-                "a confirmation reaches the sender");
+        REQUIRE_IF_HONEST(tensor->keep || world.has_lapsed ||
+                              item->readers_left <= tensor->readers - tensor->confirmed,
+                          "a confirmation reaches the sender");
         for (struct read *read = world.reads; read < reads_end(); read++)
-            REQUIRE(read->has_ended || !asks_for(read, tensor) ||
-                        (takes_share(read) && !item->keep && item->claims == item->readers_left),
-                    "no reader waits for a tensor that is there");
+            REQUIRE_IF_HONEST(
+                read->has_ended || !asks_for(read, tensor) ||
+                    (takes_share(read) && !item->keep && item->claims == item->readers_left),
+                "no reader waits for a tensor that is there");
     }
     return true;
 }

@@ -128,6 +128,7 @@ struct world {
     uint64_t last_identity;
     unsigned failures_per_thousand; /* of allocations, registrations and writes */
     bool has_lapsed;                /* a claim may have lapsed, so a share may be read twice */
+    bool has_liars;                 /* peers garble messages, so only safety is promised */
     long live_allocations;
 
     struct host hosts[HOSTS];
@@ -153,6 +154,7 @@ void *sure_malloc(size_t size);
 PRINTF_LIKE(1) void trace(const char *format, ...);
 __attribute__((noreturn)) void violated(const char *promise, const char *file, int line);
 #define REQUIRE(condition, promise) ((condition) ? (void)0 : violated(promise, __FILE__, __LINE__))
+#define REQUIRE_IF_HONEST(condition, promise) REQUIRE(world.has_liars || (condition), promise)
 
 /* hosts.c */
 void host_start(struct host *host);

@@ -1,0 +1,72 @@
+#include "common/error.h"
+#include "common/text.h"
+#include "tests/unit/suite.h"
+
+#include <stdlib.h>
+
+#define REPLACEMENT "\xEF\xBF\xBD"
+
+static const struct {
+    const char *input;
+    const char *repaired;
+    const char *escaped;
+} samples[] = {
+    {"na\xC3\xAFve \xF0\x9F\x99\x82", "na\xC3\xAFve \xF0\x9F\x99\x82",
+     "na\xC3\xAFve \xF0\x9F\x99\x82"},
+    {"a\n\x1B[2J", "a\n\x1B[2J", "a\\n\\x1b[2J"},
+    {"\xC2\x9B", "\xC2\x9B", "\\u009b"},
+    {"\xE2\x82", REPLACEMENT REPLACEMENT, "\\xe2\\x82"},
+    {"\xC0\xAF", REPLACEMENT REPLACEMENT, "\\xc0\\xaf"},
+    {"\xED\xA0\x80", REPLACEMENT REPLACEMENT REPLACEMENT, "\\xed\\xa0\\x80"},
+};
+
+START_TEST(text_is_repaired_and_escaped)
+{
+    struct bytes input = bytes_of_string(samples[_i].input);
+    char *text = utf8_repair(input, NULL);
+    ck_assert_str_eq(text, samples[_i].repaired);
+    free(text);
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    text_print_escaped(stream, input);
+    fclose(stream);
+    ck_assert_str_eq(text, samples[_i].escaped);
+    free(text);
+}
+END_TEST
+
+START_TEST(long_error_is_cut_between_characters)
+{
+    struct error error = {0};
+    for (int i = 0; i < ERROR_MESSAGE_SIZE; i++)
+        error_set(&error, STATUS_UNKNOWN, "%s\xE2\x82\xAC", error.message);
+    error_prefix(&error, "%.*s", _i, "abc");
+    ck_assert_uint_gt(strlen(error.message), ERROR_MESSAGE_SIZE - 5);
+    ck_assert(utf8_is_valid(bytes_of_string(error.message)));
+}
+END_TEST
+
+static const struct {
+    const char *a;
+    const char *b;
+    unsigned distance;
+} pairs[] = {
+    {"weights", "weights", 0}, {"weights", "wieghts", 1}, {"weights", "weight", 1},
+    {"weights", "xweigts", 2}, {"weights", "biases", 3},  {"", "ab", 2},
+};
+
+START_TEST(distance_counts_edits_up_to_the_limit)
+{
+    struct bytes a = bytes_of_string(pairs[_i].a);
+    struct bytes b = bytes_of_string(pairs[_i].b);
+    ck_assert_uint_eq(text_distance(a, b, 2), pairs[_i].distance);
+    ck_assert_uint_eq(text_distance(b, a, 2), pairs[_i].distance);
+}
+END_TEST
+
+void add_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, text_is_repaired_and_escaped, 0, ARRAY_SIZE(samples));
+    tcase_add_loop_test(tests, long_error_is_cut_between_characters, 0, 3);
+    tcase_add_loop_test(tests, distance_counts_edits_up_to_the_limit, 0, ARRAY_SIZE(pairs));
+}
