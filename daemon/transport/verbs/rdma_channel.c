@@ -333,19 +333,19 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
     return &channel->base;
 }
 
-void rdma_channel_on_setup(struct channel *base, struct bytes message)
+void rdma_channel_on_setup(struct channel *channel, struct bytes message)
 {
-    struct rdma_channel *channel = channel_of(base);
-    if (channel->state == CHANNEL_SETTING_UP)
-        setup_on_message(channel->setup, message);
+    const struct rdma_channel *self = channel_of(channel);
+    if (self->state == CHANNEL_SETTING_UP)
+        setup_on_message(self->setup, message);
 }
 
-json_t *rdma_channel_rails(struct channel *base)
+json_t *rdma_channel_rails(struct channel *channel)
 {
-    const struct rdma_channel *channel = channel_of(base);
+    const struct rdma_channel *self = channel_of(channel);
     json_t *rails = json_array();
-    for (size_t i = 0; i < channel->bulk_count; i++) {
-        const struct lane *lane = channel->bulk[i];
+    for (size_t i = 0; i < self->bulk_count; i++) {
+        const struct lane *lane = self->bulk[i];
         const struct rail *local = lane->local.rail;
         const struct rail *remote = lane->remote.rail;
         json_array_append_new(rails, json_pack("{so si si ss si so ss si si}", "device",
