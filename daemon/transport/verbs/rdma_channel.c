@@ -51,7 +51,7 @@ static void announce(evutil_socket_t fd, short what, void *argument)
     struct rdma_channel *channel = argument;
     struct channel base = channel->base;
     if (channel->state == CHANNEL_READY) {
-        content_announce(channel);
+        payload_announce(channel);
     } else if (channel->state == CHANNEL_FAILING) {
         channel->state = CHANNEL_FAILED;
         base.events->failed(base.owner, &channel->failure);
@@ -113,10 +113,10 @@ void channel_pump(struct rdma_channel *channel)
     /* In turns, so that neither starves the other of credit. */
     for (bool staged = true; staged;) {
         staged = stage_messages(channel);
-        staged |= content_stage_small(channel);
+        staged |= payload_stage_small(channel);
     }
     lane_post(channel->ordered);
-    while (content_stage_bulk(channel))
+    while (payload_stage_bulk(channel))
         continue;
     for (size_t i = 0; i < channel->bulk_count; i++)
         lane_post(channel->bulk[i]);
@@ -174,7 +174,7 @@ static enum exposure expose(struct channel *base, struct inbound *inbound, struc
     /* On a failed channel, `closed` ends the wait. */
     struct rdma_channel *channel = channel_of(base);
     AUDIT(channel->state != CHANNEL_SETTING_UP);
-    return channel->state == CHANNEL_READY ? content_expose(channel, inbound, error)
+    return channel->state == CHANNEL_READY ? payload_expose(channel, inbound, error)
                                            : EXPOSURE_PENDING;
 }
 
@@ -183,14 +183,14 @@ static bool start_write(struct channel *base, struct outbound *outbound, struct 
     struct rdma_channel *channel = channel_of(base);
     AUDIT(channel->state != CHANNEL_SETTING_UP);
     outbound->posted = 0;
-    return channel->state != CHANNEL_READY || content_write(channel, outbound, error);
+    return channel->state != CHANNEL_READY || payload_write(channel, outbound, error);
 }
 
 static void stop_write(struct channel *base, struct outbound *outbound)
 {
     struct rdma_channel *channel = channel_of(base);
     if (channel->state == CHANNEL_READY)
-        content_stop_write(outbound);
+        payload_stop_write(outbound);
 }
 
 static void close_channel(struct channel *base)
@@ -208,7 +208,7 @@ static void close_channel(struct channel *base)
         lane_close(channel->bulk[i]);
     channel->ordered = NULL;
     channel->bulk_count = 0;
-    content_release(&channel->content);
+    payload_release(&channel->content);
     channel_announce_later(channel);
 }
 
@@ -273,7 +273,7 @@ static void on_content(void *owner, uint32_t index, uint64_t bytes)
 
 static void on_retired(void *owner, void *tag)
 {
-    content_on_retired(owner, tag);
+    payload_on_retired(owner, tag);
 }
 
 static void on_polled(void *owner)
@@ -322,7 +322,7 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
     }
     channel->base = (struct channel){&ops, events, owner};
     channel->context = rdma->context;
-    content_init(&channel->content);
+    payload_init(&channel->content);
     channel->announcer = evtimer_new(rdma->context->base, announce, channel);
     channel->watchdog = evtimer_new(rdma->context->base, check_progress, channel);
     if (!channel->announcer || !channel->watchdog || !setup_start(channel, rdma, leads, setup)) {

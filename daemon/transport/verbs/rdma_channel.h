@@ -1,4 +1,4 @@
-/* The inside of an RDMA channel: setup.c makes its lanes, content.c moves tensors over them, and
+/* The inside of an RDMA channel: setup.c makes its lanes, payload.c moves tensors over them, and
  * rdma_channel.c does the rest.
  *
  * The ordered lane carries messages and small content. Each path between two rails has a bulk lane
@@ -74,7 +74,7 @@ void channel_fail(struct rdma_channel *channel, const struct error *error);
 /* Posts all that there is room for. */
 void channel_pump(struct rdma_channel *channel);
 
-/* Has content_announce called soon. */
+/* Has payload_announce called soon. */
 void channel_announce_later(struct rdma_channel *channel);
 
 /* Sends this end's offer. False without memory. */
@@ -90,16 +90,16 @@ void setup_send_failure(struct setup *setup, const struct error *error);
 /* Closes the lanes that the channel has not taken. Accepts NULL. */
 void setup_free(struct setup *setup);
 
-void content_init(struct content *content);
-enum exposure content_expose(struct rdma_channel *channel, struct inbound *inbound,
+void payload_init(struct content *content);
+enum exposure payload_expose(struct rdma_channel *channel, struct inbound *inbound,
                              struct error *error);
-bool content_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error);
-void content_stop_write(struct outbound *outbound);
+bool payload_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error);
+void payload_stop_write(struct outbound *outbound);
 /* Each stages one chunk, if there is one and there is room for it. */
-bool content_stage_small(struct rdma_channel *channel);
-bool content_stage_bulk(struct rdma_channel *channel);
-void content_on_retired(struct rdma_channel *channel, struct write *write);
+bool payload_stage_small(struct rdma_channel *channel);
+bool payload_stage_bulk(struct rdma_channel *channel);
+void payload_on_retired(struct rdma_channel *channel, struct write *write);
 /* Raises `written` for the writes that are over. */
-void content_announce(struct rdma_channel *channel);
+void payload_announce(struct rdma_channel *channel);
 /* Forgets every write and exposure, without a word to the owner. */
-void content_release(struct content *content);
+void payload_release(struct content *content);

@@ -43,7 +43,7 @@ struct channel_keys {
     struct device *const *devices;
 };
 
-void content_init(struct content *content)
+void payload_init(struct content *content)
 {
     TAILQ_INIT(&content->all);
     TAILQ_INIT(&content->small);
@@ -100,7 +100,7 @@ static void on_buffer_pinned(struct pin_wait *wait, const struct error *failure)
         channel->base.events->exposed(channel->base.owner, inbound, failure);
 }
 
-enum exposure content_expose(struct rdma_channel *channel, struct inbound *inbound,
+enum exposure payload_expose(struct rdma_channel *channel, struct inbound *inbound,
                              struct error *error)
 {
     inbound->target = (struct wire_target){0};
@@ -188,7 +188,7 @@ static enum pin_result prepare(struct rdma_channel *channel, struct write *write
     return pins_acquire(&write->wait, error);
 }
 
-bool content_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error)
+bool payload_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error)
 {
     struct content *content = &channel->content;
     if (outbound->index >= WIRE_IMMEDIATE_ACK)
@@ -231,7 +231,7 @@ static void stop_posting(struct write *write)
     }
 }
 
-void content_stop_write(struct outbound *outbound)
+void payload_stop_write(struct outbound *outbound)
 {
     struct write *write = outbound->transport_data;
     if (write->state < WRITE_DRAINING)
@@ -291,7 +291,7 @@ static void stage_chunk(struct write *write, struct lane *lane)
         stop_posting(write);
 }
 
-bool content_stage_small(struct rdma_channel *channel)
+bool payload_stage_small(struct rdma_channel *channel)
 {
     struct write *write = TAILQ_FIRST(&channel->content.small);
     if (!write || !has_room(channel->ordered, write))
@@ -319,7 +319,7 @@ static struct lane *choose_lane(struct rdma_channel *channel, const struct write
 
 /* Every other chunk is the oldest write's, and the rest go round. Going round alone would finish
  * equal tensors all at once, and leave the wire idle while their reader asks for more. */
-bool content_stage_bulk(struct rdma_channel *channel)
+bool payload_stage_bulk(struct rdma_channel *channel)
 {
     struct content *content = &channel->content;
     struct write *write =
@@ -334,14 +334,14 @@ bool content_stage_bulk(struct rdma_channel *channel)
     return true;
 }
 
-void content_on_retired(struct rdma_channel *channel, struct write *write)
+void payload_on_retired(struct rdma_channel *channel, struct write *write)
 {
     if (--write->chunks_in_flight == 0 && write->state == WRITE_DRAINING &&
         channel->state == CHANNEL_READY)
         end_write(write, NULL);
 }
 
-void content_announce(struct rdma_channel *channel)
+void payload_announce(struct rdma_channel *channel)
 {
     struct write *write;
     while (channel->state == CHANNEL_READY && (write = TAILQ_FIRST(&channel->content.finished))) {
@@ -350,7 +350,7 @@ void content_announce(struct rdma_channel *channel)
     }
 }
 
-void content_release(struct content *content)
+void payload_release(struct content *content)
 {
     for (struct write *write; (write = TAILQ_FIRST(&content->all));)
         write_free(content, write);
@@ -362,5 +362,5 @@ void content_release(struct content *content)
         free(exposing);
     }
     *content = (struct content){0};
-    content_init(content);
+    payload_init(content);
 }
