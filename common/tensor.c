@@ -5,6 +5,21 @@
 
 #include <inttypes.h>
 
+/* Nearly every name is, and every request comes through here, so it goes a word at a time. */
+static bool is_plain_ascii(struct bytes text)
+{
+    const uint64_t ones = UINT64_MAX / 0xFF;
+    uint64_t seen = 0; /* a byte's top bit ends up set if it is 0 or above 127 */
+    size_t at = 0;
+    for (uint64_t word; at + sizeof(word) <= text.size; at += sizeof(word)) {
+        memcpy(&word, text.data + at, sizeof(word));
+        seen |= word | (word - ones);
+    }
+    for (; at < text.size; at++)
+        seen |= text.data[at] | (uint8_t)(text.data[at] - 1);
+    return (seen & ones << 7) == 0;
+}
+
 static bool check_text(const char *what, struct bytes text, size_t least, size_t most,
                        struct error *error)
 {
@@ -13,11 +28,7 @@ static bool check_text(const char *what, struct bytes text, size_t least, size_t
     if (text.size > most)
         return error_set(error, STATUS_INVALID_ARGUMENT, "the %s has %zu bytes; the limit is %zu",
                          what, text.size, most);
-    /* Nearly every name is plain ASCII, and every request comes through here. */
-    size_t plain = 0;
-    while (plain < text.size && (int8_t)text.data[plain] > 0)
-        plain++;
-    if (plain == text.size)
+    if (is_plain_ascii(text))
         return true;
     if (memchr(text.data, 0, text.size))
         return error_set(error, STATUS_INVALID_ARGUMENT, "the %s contains a NUL byte", what);

@@ -34,7 +34,7 @@ static struct region *region_of(struct ordered_node *node)
 uint64_t local_largest_account(const struct local *local)
 {
     uint64_t largest = 0;
-    struct ordered_node *node = ordered_first((struct ordered_set *)&local->accounts);
+    struct ordered_node *node = ordered_first(&local->accounts);
     for (; node; node = ordered_next(node))
         largest = MAX(largest, account_of(node)->bytes);
     return largest;

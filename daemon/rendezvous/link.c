@@ -75,7 +75,7 @@ bool rendezvous_peer_is_moving(const struct rv_peer *peer)
         if (receive->state < RECEIVE_HELD && has_begun)
             return true;
     }
-    struct ordered_node *node = ordered_first((struct ordered_set *)&peer->serves);
+    struct ordered_node *node = ordered_first(&peer->serves);
     for (; node; node = ordered_next(node)) {
         const struct serve *serve = serve_in_peer(node);
         if (serve->state == SERVE_MATCHED && mode_moves_bytes(serve->options.mode))
