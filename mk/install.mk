@@ -7,8 +7,6 @@ DATADIR ?= $(PREFIX)/share
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 SYSCONFDIR ?= $(if $(filter /usr /usr/,$(PREFIX)),/etc,$(PREFIX)/etc)
 
-INSTALLED_SONAME := libtensord.so.$(firstword $(subst ., ,$(VERSION)))
-
 # $(call install_text,FILE,DESTINATION) also puts this installation's folders into the text.
 define install_text
 sed -e 's|/usr/bin/tensord|$(BINDIR)/tensord|g' -e 's|/etc/tensord|$(SYSCONFDIR)/tensord|g' \
@@ -20,8 +18,8 @@ endef
 install: all
 	@install -D -t "$(DESTDIR)$(BINDIR)" $(BUILD)/tensord $(BUILD)/tensorctl
 	@install -D -m 644 $(BUILD)/libtensord.so "$(DESTDIR)$(LIBDIR)/libtensord.so.$(VERSION)"
-	@ln -sf libtensord.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(INSTALLED_SONAME)"
-	@ln -sf $(INSTALLED_SONAME) "$(DESTDIR)$(LIBDIR)/libtensord.so"
+	@ln -sf libtensord.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(LIBRARY_SONAME)"
+	@ln -sf $(LIBRARY_SONAME) "$(DESTDIR)$(LIBDIR)/libtensord.so"
 	@install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" client/lib/tensord.h
 	@$(call install_text,conf/tensord.pc.in,$(LIBDIR)/pkgconfig/tensord.pc)
 	@$(foreach unit,$(wildcard systemd/*),\
