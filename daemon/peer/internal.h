@@ -18,7 +18,7 @@ struct peers {
     struct rendezvous *rv;
     struct rdma *rdma;
     struct tls *tls;
-    struct listener *listener; /* NULL once stopping */
+    struct peer_listener *listener; /* NULL once stopping */
     struct address bound;
     struct address_text address;
     bool is_stopping;
@@ -247,7 +247,7 @@ void link_on_closed(void *owner);
 bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
                 const struct hello *our_hello, struct error *error);
 
-/* A listener_arrival, whose owner is the struct peers. */
+/* A peer_listener_arrival, whose owner is the struct peers. */
 bool link_on_arrival(void *owner, struct connection *connection, const Pb__Control *opening,
                      struct error *error);
 

@@ -18,7 +18,7 @@
 #define LOG_INTERVAL (10 * SECOND)
 
 struct stranger {
-    struct listener *listener;
+    struct peer_listener *listener;
     struct connection *connection;
     struct event *deadline;
     int64_t arrived_at;
@@ -31,10 +31,10 @@ struct log_throttle {
     uint64_t left_out;
 };
 
-struct listener {
+struct peer_listener {
     struct context *context;
     struct tls *tls;
-    listener_arrival *arrival;
+    peer_listener_arrival *arrival;
     void *owner;
     int fd;
     struct address address;
@@ -45,7 +45,7 @@ struct listener {
     struct log_throttle throttles[STATUS_COUNT]; /* so that a port scan hides no wrong key */
 };
 
-static void log_seldom(struct listener *listener, const struct error *error)
+static void log_seldom(struct peer_listener *listener, const struct error *error)
 {
     struct log_throttle *throttle = &listener->throttles[error->status];
     int64_t now = monotonic_now();
@@ -106,7 +106,7 @@ static void on_deadline(evutil_socket_t fd, short what, void *argument)
     refuse(stranger, &error);
 }
 
-static void admit(struct listener *listener, int fd, const struct sockaddr_storage *from)
+static void admit(struct peer_listener *listener, int fd, const struct sockaddr_storage *from)
 {
     struct context *context = listener->context;
     struct stranger *stranger = malloc(sizeof(*stranger));
@@ -135,7 +135,7 @@ static void admit(struct listener *listener, int fd, const struct sockaddr_stora
 }
 
 /* Turning the newcomer away would let idle connections lock real peers out, so an old one goes. */
-static bool make_room(struct listener *listener, const struct error *why)
+static bool make_room(struct peer_listener *listener, const struct error *why)
 {
     int64_t now = monotonic_now();
     struct stranger *stranger;
@@ -150,7 +150,7 @@ static bool make_room(struct listener *listener, const struct error *why)
 }
 
 /* The port stays readable while connections wait, so the loop would spin. */
-static void pause_accepting(struct listener *listener)
+static void pause_accepting(struct peer_listener *listener)
 {
     struct timeval timeout = timeval_of(PAUSE);
     if (evtimer_add(listener->pause, &timeout) == 0)
@@ -161,12 +161,12 @@ static void resume_accepting(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd;
     (void)what;
-    struct listener *listener = argument;
+    struct peer_listener *listener = argument;
     if (event_add(listener->acceptable, NULL) < 0)
         pause_accepting(listener);
 }
 
-static bool accept_one(struct listener *listener)
+static bool accept_one(struct peer_listener *listener)
 {
     struct sockaddr_storage from;
     int fd = accept4(listener->fd, (struct sockaddr *)&from, &(socklen_t){sizeof(from)},
@@ -187,7 +187,7 @@ static void on_acceptable(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd;
     (void)what;
-    struct listener *listener = argument;
+    struct peer_listener *listener = argument;
     int64_t limit = listener->context->settings->limits.unauthenticated;
     if (listener->stranger_count >= limit) {
         struct error error;
@@ -222,7 +222,7 @@ static int open_port(const struct addrinfo *candidate)
     return -1;
 }
 
-static bool start_listening(struct listener *listener, struct error *error)
+static bool start_listening(struct peer_listener *listener, struct error *error)
 {
     const char *wanted = listener->context->settings->listen;
     struct address address;
@@ -256,29 +256,30 @@ static bool start_listening(struct listener *listener, struct error *error)
            error_no_memory(error);
 }
 
-struct listener *listener_new(struct context *context, struct tls *tls, listener_arrival *arrival,
-                              void *owner, struct error *error)
+struct peer_listener *peer_listener_new(struct context *context, struct tls *tls,
+                                        peer_listener_arrival *arrival, void *owner,
+                                        struct error *error)
 {
-    struct listener *listener = malloc(sizeof(*listener));
+    struct peer_listener *listener = malloc(sizeof(*listener));
     if (!listener) {
         error_no_memory(error);
         return NULL;
     }
-    *listener = (struct listener){
+    *listener = (struct peer_listener){
         .context = context, .tls = tls, .arrival = arrival, .owner = owner, .fd = -1};
     TAILQ_INIT(&listener->strangers);
     if (start_listening(listener, error))
         return listener;
-    listener_free(listener);
+    peer_listener_free(listener);
     return NULL;
 }
 
-struct address listener_address(const struct listener *listener)
+struct address peer_listener_address(const struct peer_listener *listener)
 {
     return listener->address;
 }
 
-void listener_free(struct listener *listener)
+void peer_listener_free(struct peer_listener *listener)
 {
     if (!listener)
         return;

@@ -5,19 +5,20 @@
 #include "common/address.h"
 #include "daemon/peer/connection.h"
 
-struct listener;
+struct peer_listener;
 
 /* Takes the connection, and must hand it over or free it. Returns false to have it counted and
  * logged as refused. */
-typedef bool listener_arrival(void *owner, struct connection *connection,
-                              const Pb__Control *opening, struct error *error);
+typedef bool peer_listener_arrival(void *owner, struct connection *connection,
+                                   const Pb__Control *opening, struct error *error);
 
 /* Listens on daemon.listen. */
-struct listener *listener_new(struct context *context, struct tls *tls, listener_arrival *arrival,
-                              void *owner, struct error *error);
+struct peer_listener *peer_listener_new(struct context *context, struct tls *tls,
+                                        peer_listener_arrival *arrival, void *owner,
+                                        struct error *error);
 
 /* Numeric, with the port really bound. */
-struct address listener_address(const struct listener *listener);
+struct address peer_listener_address(const struct peer_listener *listener);
 
 /* Accepts NULL. */
-void listener_free(struct listener *listener);
+void peer_listener_free(struct peer_listener *listener);

@@ -84,10 +84,10 @@ static bool start(struct peers *peers, struct error *error)
         return false;
     if (settings->transport == TRANSPORT_RDMA && !rdma_is_usable(peers->rdma, error))
         return error_prefix(error, "transport = rdma, but RDMA cannot be used");
-    peers->listener = listener_new(peers->context, peers->tls, link_on_arrival, peers, error);
+    peers->listener = peer_listener_new(peers->context, peers->tls, link_on_arrival, peers, error);
     if (!peers->listener)
         return false;
-    peers->bound = listener_address(peers->listener);
+    peers->bound = peer_listener_address(peers->listener);
     choose_address(peers);
     return meet_self(peers, error);
 }
@@ -133,7 +133,7 @@ void peers_stop(struct peers *peers)
     if (peers->is_stopping)
         return;
     peers->is_stopping = true;
-    listener_free(peers->listener);
+    peer_listener_free(peers->listener);
     peers->listener = NULL;
     probes_stop(peers);
     struct route *route;
@@ -154,7 +154,7 @@ void peers_free(struct peers *peers)
     if (!peers)
         return;
     AUDIT(LIST_EMPTY(&peers->links));
-    listener_free(peers->listener);
+    peer_listener_free(peers->listener);
     struct route *route;
     struct route *next;
     TAILQ_FOREACH_SAFE (route, &peers->routes, in_peers, next)
