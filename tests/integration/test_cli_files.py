@@ -154,6 +154,13 @@ def test_safetensors_come_out_byte_for_byte(tcp_pair, tmp_path, name, tensors, m
     assert contents(tmp_path) == {"x.safetensors": sent}
 
 
+def test_safetensors_come_out_aligned(daemon, name):
+    odd, wide = {"odd": ("U8", [3], b"abc")}, {"wide": ("F32", [1], b"1234")}
+    daemon.ctl("put", name, "-", input=safetensors_bytes(odd | wide))
+    received = daemon.ctl("get", "local", name, "-o", "-", text=False).stdout
+    assert received == safetensors_bytes(wide | odd)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_shards_come_out_as_they_went_in(tcp_pair, tmp_path, name, encoding):
     a, b = tcp_pair
@@ -209,6 +216,7 @@ def get_in_shell(daemon, script, *arguments):
         (2000, "ulimit -f 1; get -o - >>old.npy", "RESOURCE_EXHAUSTED"),
         (10, "get -o /dev/full", "No space left"),
         (10, "get -o missing/x.npy", "NOT_FOUND"),
+        (10, "get -o /dev/ptmx", "terminal"),
         (10, "get -o - >&-", "standard output"),
         (MIB, "get -o - | head -c 1", "Broken pipe"),
         (10, "get -o - | head -c 1", "Broken pipe"),

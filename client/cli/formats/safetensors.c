@@ -197,11 +197,40 @@ static bool write_header(struct sink *sink, const json_t *header, struct error *
     return is_written;
 }
 
-bool safetensors_write(struct sink *sink, const struct safetensors_entry *entries, size_t count,
+static unsigned alignment_of(const struct safetensors_entry *entry)
+{
+    const struct dtype *type = dtype_by_id(entry->meta.dtype);
+    return type ? MAX(type->bits / 8, 1) : 1;
+}
+
+static int widest_first(const void *left, const void *right)
+{
+    const struct safetensors_entry *a = left;
+    const struct safetensors_entry *b = right;
+    if (alignment_of(a) != alignment_of(b))
+        return alignment_of(a) > alignment_of(b) ? -1 : 1;
+    return by_position(a, b);
+}
+
+/* Loaders map the file and view it in place, and the format allows no padding. */
+static void align_entries(struct safetensors_entry *entries, size_t count)
+{
+    bool are_aligned = true;
+    uint64_t offset = 0;
+    for (size_t i = 0; i < count; offset += entries[i++].meta.bytes) {
+        entries[i].offset = offset;
+        are_aligned &= entries[i].meta.bytes == 0 || offset % alignment_of(&entries[i]) == 0;
+    }
+    if (!are_aligned)
+        qsort(entries, count, sizeof(entries[0]), widest_first);
+}
+
+bool safetensors_write(struct sink *sink, struct safetensors_entry *entries, size_t count,
                        json_t *metadata, struct error *error)
 {
     if (metadata && !check_metadata(metadata, error))
         return false;
+    align_entries(entries, count);
     json_t *header = json_pack("{sO*}", METADATA_KEY, metadata);
     bool is_fine = header || error_no_memory(error);
     uint64_t offset = 0;

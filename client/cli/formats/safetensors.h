@@ -32,6 +32,7 @@ bool safetensors_read_header(struct source *source, struct safetensors_header *h
                              struct error *error);
 void safetensors_header_release(struct safetensors_header *header);
 
-/* Writes a whole file, with the entries in the order given. `metadata` may be NULL. */
-bool safetensors_write(struct sink *sink, const struct safetensors_entry *entries, size_t count,
+/* Writes a whole file, with the entries in the order given, unless that would misalign one: then it
+ * sorts them. `metadata` may be NULL. */
+bool safetensors_write(struct sink *sink, struct safetensors_entry *entries, size_t count,
                        json_t *metadata, struct error *error);

@@ -26,7 +26,8 @@ struct sink {
     bool is_committed;
 
     /* Written directly. */
-    off_t first_size; /* of a file behind standard output; -1 for anything else */
+    bool is_unwritten_stdout;
+    off_t first_size; /* of a file behind standard output, before our first byte; or -1 */
 
     /* Renamed into place. */
     char *path;
@@ -110,9 +111,7 @@ static struct sink *sink_new(const char *label, struct error *error)
 /* Each opener returns a descriptor, or -1 with errno set. */
 static int open_standard_output(struct sink *sink)
 {
-    struct stat status;
-    if (fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode))
-        sink->first_size = status.st_size;
+    sink->is_unwritten_stdout = true;
     return fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
 }
 
@@ -172,9 +171,13 @@ static int open_path(struct sink *sink, const char *path)
 
 static struct sink *finish_opening(struct sink *sink, int fd, struct error *error)
 {
-    if (fd >= 0 && (sink->stream = fdopen(fd, "wb")))
+    if (fd >= 0 && isatty(fd))
+        error_set(error, STATUS_INVALID_ARGUMENT,
+                  "a tensor's bytes would garble the terminal; name a file, or use a pipe");
+    else if (fd >= 0 && (sink->stream = fdopen(fd, "wb")))
         return sink;
-    cannot_write(sink, errno, error);
+    else
+        cannot_write(sink, errno, error);
     if (fd >= 0)
         close(fd);
     sink_close(sink);
@@ -210,6 +213,11 @@ bool sink_is_new_file(const struct sink *sink)
 
 bool sink_write(struct sink *sink, const void *data, uint64_t size, struct error *error)
 {
+    struct stat status;
+    if (sink->is_unwritten_stdout && fstat(STDOUT_FILENO, &status) == 0 && S_ISREG(status.st_mode))
+        sink->first_size = status.st_size;
+    sink->is_unwritten_stdout = false;
+
     for (uint64_t done = 0; done < size;) {
         size_t count = MIN(size - done, WRITE_STEP);
         if (fwrite((const uint8_t *)data + done, 1, count, sink->stream) != count)
