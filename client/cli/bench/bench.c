@@ -170,7 +170,8 @@ static void cell_tenths(FILE *cell, const json_t *row, const char *key)
 
 static void print_results(const json_t *answer)
 {
-    print_line(stdout, "%s over %s", member_text(answer, "peer"), member_text(answer, "transport"));
+    print_line(stdout, "peer %s, transport %s", member_text(answer, "peer"),
+               member_text(answer, "transport"));
     print_columns(NULL,
                   COLUMNS({"TEST", "test", cell_plain}, {"SIZE", "size", cell_size},
                           {"PUBLISH", "publish", cell_plain}, {"DEPTH", "depth", cell_plain},
