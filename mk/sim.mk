@@ -11,7 +11,3 @@ sim: $(BUILD)/sim
 
 sim-long:
 	@$(MAKE) VARIANT=audit sim SCHEDULES=1000000
-
-# The protocol code alone, timed.
-$(BUILD)/tests/bench/protocol: %: %.o $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
-	@$(LINK) -o $@ $^ $(COMMON_LIBS)

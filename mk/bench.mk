@@ -1,0 +1,19 @@
+# The comparison with other engines. BENCH_FLAGS='--help' lists the choices; HOSTS=A,B runs the RDMA
+# part on two real hosts instead of the lab.
+BENCH := $(BUILD)/tests/bench
+
+$(BENCH)/protocol: %: %.o $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
+	@$(LINK) -o $@ $^ $(COMMON_LIBS)
+
+$(BENCH)/floors: %: %.o
+	@$(LINK) -o $@ $^ -lssl -lcrypto
+
+$(BENCH)/count_allocations.so: %.so: %.o
+	@$(LINK) -shared -o $@ $^
+
+.PHONY: bench bench-programs
+bench-programs: tested-programs python $(addprefix $(BENCH)/,protocol floors count_allocations.so)
+
+bench: bench-programs
+	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) $(if $(HOSTS),--hosts=$(HOSTS) --parts=rdma) \
+		$(BENCH_FLAGS)

@@ -1,0 +1,43 @@
+/* For LD_PRELOAD: counts allocations in the first 8 bytes of the file $ALLOCATIONS_FILE. */
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+void *__libc_malloc(size_t size);
+void *__libc_calloc(size_t count, size_t size);
+void *__libc_realloc(void *memory, size_t size);
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+static atomic_ullong before_start;
+static atomic_ullong *allocations = &before_start;
+
+__attribute__((constructor)) static void map_counter(void)
+{
+    const char *path = getenv("ALLOCATIONS_FILE");
+    int fd = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    allocations = mmap(NULL, sizeof(*allocations), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (allocations == MAP_FAILED)
+        abort();
+    close(fd);
+}
+
+void *malloc(size_t size)
+{
+    ++*allocations;
+    return __libc_malloc(size);
+}
+
+void *calloc(size_t count, size_t size)
+{
+    ++*allocations;
+    return __libc_calloc(count, size);
+}
+
+void *realloc(void *memory, size_t size)
+{
+    ++*allocations;
+    return __libc_realloc(memory, size);
+}

@@ -1,0 +1,215 @@
+"""One of the two PyTorch processes. Rank 0 reads and keeps the time; rank 1 is the source.
+
+Each line of input is {"job", "count", ...}, and gets a line of JSON back when the job is done.
+"""
+
+import datetime
+import itertools
+import json
+import statistics
+import sys
+import time
+
+import tensord
+import torch
+import torch.distributed as dist
+from torch.distributed import rpc
+
+RANK, FOLDER, SOCKET, PEER = int(sys.argv[1]), *sys.argv[2:]
+OTHER = 1 - RANK
+IS_READER = RANK == 0
+DTYPES = (torch.float32, torch.float16, torch.int64, torch.uint8)
+steps = itertools.count()
+offered = {}
+
+
+def content(size, dtype, salt):
+    period = (torch.arange(min(size, 251 * 8)) + salt).to(torch.uint8)
+    return period.repeat(-(-size // len(period)))[:size].clone().view(dtype)
+
+
+def state_dict(largest):
+    sizes = itertools.cycle([256 << shift for shift in range((largest // 256).bit_length())])
+    return {f"layer.{i}": content(next(sizes), DTYPES[i % 4], i) for i in range(1000)}
+
+
+def verify(got, wanted):
+    assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)), "wrong bytes"
+
+
+def timed(count, once, warm_up=2):
+    for _ in range(warm_up):
+        once()
+    dist.barrier()
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        once()
+        times.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(times), "p99": sorted(times)[int(0.99 * count)]}
+
+
+def gloo_stream(count, size, depth, ways):
+    wanted = content(size, torch.uint8, 1)
+    buffers = [torch.zeros_like(wanted) if IS_READER else wanted for _ in range(depth)]
+    parts = [list(zip(buffer.chunk(ways), groups, strict=False)) for buffer in buffers]
+    post = dist.irecv if IS_READER else dist.isend
+
+    def move(total):
+        window = [[] for _ in range(depth)]
+        for number in range(total + depth):
+            slot = number % depth
+            for work in window[slot]:
+                work.wait()
+            pieces = parts[slot] if number < total else []
+            window[slot] = [post(part, OTHER, group, tag=slot) for part, group in pieces]
+
+    move(depth)
+    dist.barrier()
+    start = time.perf_counter()
+    move(count)
+    seconds = (time.perf_counter() - start) / count
+    verify(buffers[0], wanted)
+    return {"seconds": seconds}
+
+
+def gloo_ping(count):
+    ping, answer = torch.ones(2), torch.zeros(2)
+
+    def once():
+        if IS_READER:
+            work = dist.irecv(answer, OTHER)
+            dist.send(ping, OTHER)
+            work.wait()
+        else:
+            dist.recv(answer, OTHER)
+            dist.send(answer, OTHER)
+
+    result = timed(count, once, 100)
+    verify(answer, ping)
+    return result
+
+
+def echo(value):
+    return value
+
+
+def rpc_ping(count):
+    ping = torch.ones(2)
+    verify(rpc.rpc_sync(f"rank{OTHER}", echo, (ping,)), ping)
+    return timed(count, lambda: IS_READER and rpc.rpc_sync("rank1", echo, (ping,)), 100)
+
+
+def tensord_ping(count, call_sites):
+    with tensord.connect(SOCKET, call_sites=call_sites) as td:
+        ping, answer = torch.ones(2), td.empty((2,), torch.float32)
+        if not IS_READER:
+            td.receive(PEER, "ping", next(steps), out=answer)
+
+        def once():
+            step = next(steps)
+            if IS_READER:
+                td.publish_async("ping", ping, step, more=True)
+                td.receive(PEER, "pong", step, out=answer)
+            else:
+                td.publish_async("pong", answer, step - 1, more=True)
+                td.receive(PEER, "ping", step, out=answer)
+
+        times = []
+        for _ in range(100 + count):
+            start = time.perf_counter()
+            once()
+            times.append(time.perf_counter() - start)
+        if IS_READER:
+            td.publish("ping", ping, next(steps))
+        verify(answer, ping)
+    times = times[100:]
+    return {"seconds": statistics.median(times), "p99": sorted(times)[int(0.99 * count)]}
+
+
+def timed_dict(count, wanted, move, receives):
+    """The reader asks for each copy, so that no two overlap."""
+    result = timed(count, move)
+    if IS_READER:
+        for key, value in receives().items():
+            verify(value, wanted[key])
+    return result
+
+
+def gloo_dict(count, largest, flatten):
+    wanted = state_dict(largest)
+    state = {key: torch.zeros_like(each) for key, each in wanted.items()} if IS_READER else wanted
+    pieces = [each.view(torch.uint8) for each in state.values()]
+    flat, go = torch.cat(pieces), torch.zeros(1)
+    places = flat.split([len(piece) for piece in pieces])
+
+    def move():
+        if IS_READER:
+            parts = [flat] if flatten else pieces
+            works = [dist.irecv(part, OTHER, tag=tag) for tag, part in enumerate(parts)]
+            dist.send(go, OTHER)
+        else:
+            dist.recv(go, OTHER)
+            parts = [torch.cat(pieces, out=flat)] if flatten else pieces
+            works = [dist.isend(part, OTHER, tag=tag) for tag, part in enumerate(parts)]
+        for work in works:
+            work.wait()
+        if IS_READER and flatten:
+            for piece, place in zip(pieces, places, strict=True):
+                piece.copy_(place)
+
+    return timed_dict(count, wanted, move, lambda: state)
+
+
+def fetch_offered():
+    return offered
+
+
+def rpc_dict(count, largest):
+    offered.update(state_dict(largest))
+    got = {}
+    dist.barrier()
+
+    def move():
+        if IS_READER:
+            got.update(rpc.rpc_sync("rank1", fetch_offered))
+
+    return timed_dict(count, offered, move, lambda: got)
+
+
+def tensord_dict(count, largest, lend):
+    wanted = state = state_dict(largest)
+    with tensord.connect(SOCKET) as td:
+        if IS_READER or lend:
+            state = {key: td.empty(each.shape, each.dtype) for key, each in wanted.items()}
+            for key, each in state.items():
+                each.zero_() if IS_READER else each.copy_(wanted[key])
+
+        def move():
+            step = next(steps)
+            if IS_READER:
+                td.publish("go", None, step)
+                td.receive(PEER, "weights", step, out=state)
+            else:
+                td.receive(PEER, "go", step)
+                td.publish("weights", state, step, lend=lend)
+
+        return timed_dict(count, wanted, move, lambda: state)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(minutes=30)
+    dist.init_process_group("gloo", f"file://{FOLDER}/gloo", patience, world_size=2, rank=RANK)
+    groups = [dist.group.WORLD, dist.new_group()]
+    # These two keep RPC off shared memory, as it would be between hosts.
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{FOLDER}/rpc", _transports=["uv"], _channels=["basic"]
+    )
+    rpc.init_rpc(f"rank{RANK}", rank=RANK, world_size=2, rpc_backend_options=options)
+    for line in sys.stdin:
+        request = json.loads(line)
+        result = globals()[request.pop("job")](**request)
+        dist.barrier()
+        offered.clear()
+        print(json.dumps(result), flush=True)
