@@ -19,6 +19,7 @@
 #define RETRY_DELAY (20 * MILLISECOND)
 
 #define HUNG_UP "exited or closed its connection"
+#define TURNED_OUT "was disconnected"
 
 static void destroy(struct caller *caller)
 {
@@ -58,22 +59,6 @@ void client_disconnect(struct client *client, const char *how)
     caller_unref(&client->caller);
 }
 
-/* The reason goes out as a Done: of the request to blame, or with id 0. */
-static void turn_out(struct client *client, uint64_t id, const struct error *why)
-{
-    log_warning("closing the connection of %s (pid %" PRIu32 ", uid %u): %s", client->process,
-                client->caller.pid, client->identity.credentials.uid, why->message);
-    Pb__Done done = PB__DONE__INIT;
-    done.code = why->status;
-    done.message = bytes_to_proto(bytes_of_string(why->message));
-    Pb__Event event = PB__EVENT__INIT;
-    event.id = id;
-    event.kind_case = PB__EVENT__KIND_DONE;
-    event.done = &done;
-    stream_queue_frame(&client->stream, &event.base);
-    client_disconnect(client, "was disconnected");
-}
-
 static void run_after(struct event *event, int64_t delay)
 {
     struct timeval time = timeval_of(delay);
@@ -89,12 +74,40 @@ static void set_reading(struct client *client, bool is_reading)
     client->is_reading = is_reading;
 }
 
+static void finish_leaving(struct client *client)
+{
+    if (client->caller.receive_count)
+        return;
+    Pb__Done done = PB__DONE__INIT;
+    if (client->refusal) {
+        done.code = client->refusal->status;
+        done.message = bytes_to_proto(bytes_of_string(client->refusal->message));
+        Pb__Event event = PB__EVENT__INIT;
+        event.kind_case = PB__EVENT__KIND_DONE;
+        event.done = &done;
+        stream_queue_frame(&client->stream, &event.base);
+    }
+    client_disconnect(client, TURNED_OUT);
+}
+
+/* The socket stays open until every receive has ended, so that its end means quiet buffers. */
+static void turn_out(struct client *client, const struct error *why)
+{
+    log_warning("closing the connection of %s (pid %" PRIu32 ", uid %u): %s", client->process,
+                client->caller.pid, client->identity.credentials.uid, why->message);
+    client_remember_refusal(client, 0, why);
+    client->is_leaving = true;
+    set_reading(client, false);
+    rendezvous_caller_gone(client->local->services.rv, &client->caller, TURNED_OUT);
+    finish_leaving(client);
+}
+
 static bool is_backed_up(const struct client *client)
 {
     return buffer_size(&client->stream.output) > OUTPUT_PAUSE;
 }
 
-/* False if the connection has ended. */
+/* False if the connection is ending. */
 static bool handle_frame(struct client *client, struct bytes frame, bool *was_costly)
 {
     struct arena arena;
@@ -107,7 +120,7 @@ static bool handle_frame(struct client *client, struct bytes frame, bool *was_co
     *was_costly = request && (request->operation_case == PB__REQUEST__OPERATION_QUERY ||
                               request->operation_case == PB__REQUEST__OPERATION_REMOVE);
     if (!is_fine)
-        turn_out(client, request ? request->id : 0, &error);
+        turn_out(client, &error);
     arena_release(&arena);
     return is_fine;
 }
@@ -117,6 +130,8 @@ static void handle_input(evutil_socket_t fd, short what, void *argument)
     (void)fd;
     (void)what;
     struct client *client = argument;
+    if (client->is_leaving)
+        return;
     bool was_costly = false;
     for (int handled = 0; handled < REQUESTS_PER_TURN && !was_costly; handled++) {
         if (is_backed_up(client)) {
@@ -126,7 +141,7 @@ static void handle_input(evutil_socket_t fd, short what, void *argument)
         struct bytes frame;
         struct error error;
         if (!stream_next_frame(&client->stream, &frame, &error)) {
-            turn_out(client, 0, &error);
+            turn_out(client, &error);
             return;
         }
         if (!frame.data) {
@@ -153,7 +168,7 @@ static void on_readable(evutil_socket_t fd, short what, void *argument)
     else if (result == READ_END)
         client_disconnect(client, HUNG_UP);
     else
-        turn_out(client, 0, &error);
+        turn_out(client, &error);
 }
 
 static void flush(struct client *client, int attachment)
@@ -172,14 +187,16 @@ static void on_flush(evutil_socket_t fd, short what, void *argument)
     (void)fd;
     (void)what;
     struct client *client = argument;
-    if (!client->has_lost_output) {
+    if (client->is_leaving) {
+        finish_leaving(client);
+    } else if (client->has_lost_output) {
+        struct error error;
+        error_set(&error, STATUS_RESOURCE_EXHAUSTED,
+                  "limits.bookkeeping leaves no room for the events that it has not read");
+        turn_out(client, &error);
+    } else {
         flush(client, -1);
-        return;
     }
-    struct error error;
-    error_set(&error, STATUS_RESOURCE_EXHAUSTED,
-              "limits.bookkeeping leaves no room for the events that it has not read");
-    turn_out(client, 0, &error);
 }
 
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
@@ -190,7 +207,8 @@ void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
     bool was_empty = buffer_size(&client->stream.output) == 0;
     bool has_room = buffer_size(&client->stream.output) <= 2 * OUTPUT_PAUSE ||
                     context->counters.bookkeeping_bytes <= context->settings->limits.bookkeeping;
-    client->has_lost_output |= !has_room || !stream_queue_frame(&client->stream, &event->base);
+    if (!client->has_lost_output)
+        client->has_lost_output = !has_room || !stream_queue_frame(&client->stream, &event->base);
     if (is_urgent || client->has_lost_output)
         event_active(client->flush, EV_TIMEOUT, 0);
     else if (was_empty)
@@ -322,7 +340,7 @@ void client_accept(struct local *local, int fd)
 
     struct error error;
     if (!set_up(client, &error)) {
-        turn_out(client, 0, &error);
+        turn_out(client, &error);
         return;
     }
     client->caller.references++;

@@ -34,6 +34,7 @@ struct client {
     bool has_greeted;
     bool is_reading;
     bool has_lost_output; /* an event could not be queued, so the connection must end */
+    bool is_leaving;
     LIST_ENTRY(client) link;
     struct stream stream;
     struct event *readable;
@@ -45,8 +46,8 @@ struct client {
     struct ordered_set regions;
     uint64_t region_count;
     uint64_t region_bytes;
-    uint32_t refused_region; /* the last that could not be attached, and why */
-    struct error *refusal;
+    uint32_t refused_region; /* the last that could not be attached */
+    struct error *refusal;   /* why that was, or why the client is leaving; may be NULL */
 
     struct ordered_set tables;
     uint64_t peer_queries; /* pings and doctors under way */
@@ -77,6 +78,7 @@ bool client_handle(struct client *client, const Pb__Request *request, struct err
 /* replies.c. `error` is NULL for a success. Id 0 gets no reply. */
 void client_reply(struct client *client, uint64_t id, const struct error *error);
 void client_reply_with(struct client *client, uint64_t id, Pb__Done *done);
+void client_remember_refusal(struct client *client, uint32_t region, const struct error *error);
 /* Reports a request that a limit refused, and replies. */
 void client_reply_over_limit(struct client *client, const struct call *call, const char *phase,
                              bool is_reader, const struct error *error);

@@ -130,9 +130,7 @@ bool client_attach(struct client *client, const Pb__Attach *attach, struct error
     if (fd >= 0)
         close(fd);
     /* Requests that use the region may already be on their way, and deserve the real cause. */
-    if (client->refusal || (client->refusal = malloc(sizeof(*error))))
-        *client->refusal = *error;
-    client->refused_region = attach->region;
+    client_remember_refusal(client, attach->region, error);
     return false;
 }
 

@@ -26,6 +26,13 @@ void client_reply(struct client *client, uint64_t id, const struct error *error)
     client_reply_with(client, id, &done);
 }
 
+void client_remember_refusal(struct client *client, uint32_t region, const struct error *error)
+{
+    if (client->refusal || (client->refusal = malloc(sizeof(*error))))
+        *client->refusal = *error;
+    client->refused_region = region;
+}
+
 struct pending_reply *pending_reply_new(struct client *client, uint64_t id, struct error *error)
 {
     struct pending_reply *pending = malloc(sizeof(*pending));
