@@ -57,8 +57,6 @@ static int find_key(SSL *ssl, const unsigned char *identity, size_t size, SSL_SE
 
 static bool configure(SSL_CTX *context)
 {
-    /* With no trust roots, every certificate fails, so only the key can end a handshake. */
-    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, NULL);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_clear_options(context, SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
     SSL_CTX_set_psk_use_session_callback(context, offer_key);
@@ -128,10 +126,13 @@ bool tls_start(struct tls *tls, struct tcp_socket *socket, bool is_dialler, stru
 {
     if (!tcp_socket_start_tls(socket, tls->context, error))
         return false;
-    if (is_dialler)
+    if (is_dialler) {
+        /* With no trust roots, every certificate fails, so only the key can end a handshake. */
+        SSL_set_verify(socket->tls, SSL_VERIFY_PEER, NULL);
         SSL_set_connect_state(socket->tls);
-    else
+    } else {
         SSL_set_accept_state(socket->tls);
+    }
     return true;
 }
 
