@@ -5,6 +5,7 @@
 /* Below this size, saving a write is worth more than an early release. */
 #define LAZY_CONFIRM_BYTES (256 * KIB)
 
+#define UNACKNOWLEDGED_SLACK 65536
 #define ACKNOWLEDGE_EVERY 64
 #define ACKNOWLEDGE_DELAY (200 * MILLISECOND)
 
@@ -40,6 +41,12 @@ void receive_settle(struct receive *receive)
     receive->owes_settle = true;
     TAILQ_INSERT_TAIL(&receive->peer->settles, receive, link_in_settles);
     send_settle(receive);
+
+    /* A peer that never acknowledges must not make them pile up. */
+    struct rv_peer *peer = receive->peer;
+    uint64_t kept = (uint64_t)receive->rv->settings->limits.receives + UNACKNOWLEDGED_SLACK;
+    if (peer->io && peer->settles_sent > kept)
+        settles_forget(peer, peer->settles_sent - kept);
 }
 
 void settles_resend(struct rv_peer *peer)
