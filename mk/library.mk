@@ -12,3 +12,6 @@ $(BUILD)/$(LIBRARY_SONAME): $(call objects,$(call sources,client/lib)) $(BUILD)/
 # A hard link, so that copying either name is enough.
 $(BUILD)/libtensord.so: $(BUILD)/$(LIBRARY_SONAME)
 	@ln -f $< $@
+
+# These tests run the daemon that is built beside them.
+$(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/client/test_library_*.c)): | $(BUILD)/tensord

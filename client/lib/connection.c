@@ -163,12 +163,13 @@ static bool open_connection(tensord_client *client, int64_t timeout, struct erro
     memcpy(connection->daemon.socket, path.text, strlen(path.text) + 1);
     client_watch(client);
 
-    /* A daemon that lives on has closed the old socket itself, after its receives were quiet. */
+    /* A daemon that lives on has closed the old socket itself, and will never be seen to end. */
     struct departure *departure;
     struct departure *next;
     STAILQ_FOREACH_SAFE(departure, &connection->departures, links, next)
     if (departure->boot == connection->daemon.boot)
         end_departure(client, departure, LOSS_DISCONNECTED);
+    *connection->farewell = '\0';
     return true;
 }
 
@@ -179,8 +180,8 @@ bool connection_ensure(tensord_client *client, struct error *error)
         return false;
     if (connection->unread >= UNREAD_MAX || monotonic_now() - connection->last_read > FRESH_FOR) {
         /* The socket's end may lie behind the daemon's last events. */
-        connection_read(client);
-        connection_read(client);
+        if (connection_read(client))
+            connection_read(client);
         memory_trim(client);
     }
     if (connection->socket >= 0)
@@ -235,24 +236,30 @@ static bool dispatch(tensord_client *client, struct bytes frame)
     struct arena arena;
     arena_init(&arena, EVENT_BUDGET);
     Pb__Event *event = pb__event__unpack(&arena.allocator, frame.size, frame.data);
+    if (event && !event->id && event->kind_case == PB__EVENT__KIND_DONE)
+        copy_text(client->connection.farewell, sizeof(client->connection.farewell),
+                  event->done->message);
     if (event)
         ops_dispatch(client, event);
     arena_release(&arena);
     return event;
 }
 
-void connection_read(tensord_client *client)
+bool connection_read(tensord_client *client)
 {
     struct connection *connection = &client->connection;
     enum stream_result result = STREAM_AGAIN;
+    bool has_read = false;
     if (connection->socket < 0)
-        return;
+        return false;
     for (int i = 0; i < READS_AT_ONCE && result == STREAM_AGAIN; i++) {
         result = stream_read(&connection->stream, connection->socket);
         struct bytes frame;
-        while (result != STREAM_ENDED && stream_take_frame(&connection->stream, &frame))
+        while (result != STREAM_ENDED && stream_take_frame(&connection->stream, &frame)) {
+            has_read = true;
             if (!dispatch(client, frame))
                 result = STREAM_ENDED;
+        }
     }
     connection->stream.lost_descriptors &=
         connection->stream.input.start != connection->stream.input.end;
@@ -260,6 +267,7 @@ void connection_read(tensord_client *client)
     connection->last_read = monotonic_now();
     if (result == STREAM_ENDED)
         lose(client);
+    return has_read;
 }
 
 void connection_check_processes(tensord_client *client)

@@ -31,6 +31,7 @@ struct connection {
     unsigned unread;   /* requests queued since the last read */
     int64_t last_read; /* or the last attempt to connect */
     struct tensord_daemon_info daemon;
+    char farewell[256]; /* why the daemon closed the connection, if it said */
     STAILQ_HEAD(, departure) departures;
 };
 
@@ -47,9 +48,10 @@ bool connection_tell(tensord_client *client, Pb__Request *request, int fd);
 void connection_finish(tensord_client *client, uint64_t target, enum status code,
                        const char *message);
 
-/* Neither of these waits. Reading hands each event to its operation. */
+/* Neither of these waits. Reading hands each event to its operation, and says whether there was
+ * one. */
 void connection_flush(tensord_client *client);
-void connection_read(tensord_client *client);
+bool connection_read(tensord_client *client);
 
 /* Looks at the processes of the present daemon and of those that have departed. */
 void connection_check_processes(tensord_client *client);

@@ -171,9 +171,8 @@ static bool read_all(tensord_op *op, Pb__Receive *receive, struct error *error)
         reading->parts->parts[i] =
             (struct part){.tensor = *tensor, .is_new = true, .stage_offset = tensor->offset};
     }
-    reading->is_new = true;
-    return layout_add_space(&op->layout, reading->manifest->payload_size, 1, error) &&
-           layout_allocate(&op->layout, op->client, error) && receive_send(op, receive, error);
+    return receive_into_new(op, reading->manifest->payload_size, error) &&
+           receive_send(op, receive, error);
 }
 
 bool group_start_read(tensord_op *op, const struct tensord_receive_options *options,

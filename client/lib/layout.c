@@ -137,7 +137,7 @@ bool layout_add_space(struct layout *layout, uint64_t bytes, size_t alignment, s
 bool layout_allocate(struct layout *layout, tensord_client *client, struct error *error)
 {
     return !layout->stage_bytes ||
-           (layout->stage = memory_allocate(client, layout->stage_bytes, error));
+           (layout->stage = memory_allocate(client, layout->stage_bytes, REFUSE_LATER, error));
 }
 
 static struct region *region_of(const struct layout *layout, size_t position)
@@ -152,14 +152,6 @@ bool layout_announce(const struct layout *layout, struct error *error)
         if (!memory_announce(region_of(layout, i), error))
             return false;
     return true;
-}
-
-const tensord_error *layout_refusal(const struct layout *layout)
-{
-    for (size_t i = 0; i < layout->count; i++)
-        if (region_of(layout, i)->refusal)
-            return region_of(layout, i)->refusal;
-    return NULL;
 }
 
 struct message_list {

@@ -47,9 +47,6 @@ bool layout_allocate(struct layout *layout, tensord_client *client, struct error
 /* Attaches the regions to the present connection. */
 bool layout_announce(const struct layout *layout, struct error *error);
 
-/* Why the daemon has refused one of the regions, or NULL. */
-const tensord_error *layout_refusal(const struct layout *layout);
-
 /* These two give messages that live in `arena`, and point to the caller's index lists. */
 bool layout_to_proto(const struct layout *layout, struct arena *arena, Pb__Range ***messages,
                      size_t *count, struct error *error);

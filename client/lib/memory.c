@@ -51,7 +51,6 @@ static void region_free(struct region *region)
     if (region->owns_mapping)
         pages_unmap(region->pages);
     close(region->fd);
-    tensord_error_free(region->refusal);
     free(region);
 }
 
@@ -146,11 +145,11 @@ static void on_attached(tensord_op *op, const Pb__Done *done)
     struct region *region = op->block->region;
     if (done->code) {
         region->epoch = 0;
-        region->refusal = op_error_of(done);
+        memory_retire(region);
     }
     block_unref(op->block);
     op->block = NULL;
-    op_end(op, NULL);
+    op_conclude(op, done);
 }
 
 /* Leaves *started alone if there was nothing to do. Until the daemon has answered, the operation
@@ -173,8 +172,6 @@ static bool announce(struct region *region, tensord_op **started, struct error *
     }
     op->block = block_ref(&region->whole);
     region->epoch = client->connection.epoch;
-    tensord_error_free(region->refusal);
-    region->refusal = NULL;
     *started = op;
     return true;
 }
@@ -195,15 +192,16 @@ static bool is_accepted(struct region *region, struct error *error)
         return true;
     if (!announce(region, &op, error))
         return false;
-    if (op) {
-        op->is_owned = true;
-        client_wait(client, &(struct wait){.is_over = op_has_ended, .op = op, .is_nested = true},
-                    CLIENT_PATIENCE);
-        op->is_owned = false;
-        op_collect(op);
-    }
-    return !region->refusal || error_set(error, (enum status)tensord_error_status(region->refusal),
-                                         "%s", tensord_error_message(region->refusal));
+    op->is_owned = true;
+    client_wait(client, &(struct wait){.is_over = op_has_ended, .op = op, .is_nested = true},
+                CLIENT_PATIENCE);
+    bool is_refused = op->error && connection_is(client, op_epoch(op));
+    if (is_refused)
+        error_set(error, (enum status)tensord_error_status(op->error), "%s",
+                  tensord_error_message(op->error));
+    op->is_owned = false;
+    op_collect(op);
+    return !is_refused;
 }
 
 static tensord_block *take(struct memory *memory, size_t size, struct region *region)
@@ -217,7 +215,7 @@ static tensord_block *take(struct memory *memory, size_t size, struct region *re
 }
 
 static tensord_block *take_from_new_region(tensord_client *client, size_t size, size_t region_size,
-                                           struct error *error)
+                                           enum refusal refusal, struct error *error)
 {
     struct pages pages;
     client_unlock(client);
@@ -234,14 +232,14 @@ static tensord_block *take_from_new_region(tensord_client *client, size_t size, 
     }
     client->memory.info.regions_made++;
     tensord_block *block = take(&client->memory, size, region);
-    if (is_accepted(region, error))
+    if (refusal == REFUSE_LATER || is_accepted(region, error))
         return block;
-    memory_retire(region);
     block_unref(block);
     return NULL;
 }
 
-tensord_block *memory_allocate(tensord_client *client, uint64_t size, struct error *error)
+tensord_block *memory_allocate(tensord_client *client, uint64_t size, enum refusal refusal,
+                               struct error *error)
 {
     struct memory *memory = &client->memory;
     /* After a close, free space may be a snapshot that the daemon still serves. */
@@ -263,11 +261,11 @@ tensord_block *memory_allocate(tensord_client *client, uint64_t size, struct err
     size_t generous = pool_region_size(&memory->pool, size);
     size_t exact = roundup(pool_extent(size), SMALL_PAGE_BYTES);
     bool can_save = generous > exact || memory->idle_bytes;
-    block = take_from_new_region(client, size, generous, error);
+    block = take_from_new_region(client, size, generous, can_save ? REFUSE_NOW : refusal, error);
     if (block || !can_save || error->status != STATUS_RESOURCE_EXHAUSTED)
         return block;
     trim_to(memory, 0);
-    return take_from_new_region(client, size, exact, error);
+    return take_from_new_region(client, size, exact, refusal, error);
 }
 
 tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
@@ -277,7 +275,7 @@ tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block 
     *block = NULL;
     if (!client_enter(client, &error))
         return api_fail(&error, out);
-    *block = memory_allocate(client, size, &error);
+    *block = memory_allocate(client, size, REFUSE_NOW, &error);
     client_leave(client);
     return *block ? TENSORD_OK : api_fail(&error, out);
 }

@@ -13,8 +13,15 @@ struct memory {
     struct tensord_memory_info info;
 };
 
+/* When the caller hears that a new region is over the daemon's quota. */
+enum refusal {
+    REFUSE_NOW,
+    REFUSE_LATER, /* by the request that uses it, whose report then has the key and the stack */
+};
+
 /* Lets go of the lock while it makes a region. NULL on failure. */
-tensord_block *memory_allocate(tensord_client *client, uint64_t size, struct error *error);
+tensord_block *memory_allocate(tensord_client *client, uint64_t size, enum refusal refusal,
+                               struct error *error);
 
 void memory_shrink(tensord_block *block, size_t size);
 

@@ -166,9 +166,9 @@ tensord_error *op_error_of(const Pb__Done *done)
 
 void op_conclude(tensord_op *op, const Pb__Done *done)
 {
-    const tensord_error *refusal = done->code ? layout_refusal(&op->layout) : NULL;
+
     op->result.count = done->count;
-    op_end(op, refusal ? api_error_copy(refusal) : op_error_of(done));
+    op_end(op, op_error_of(done));
     layout_release(&op->layout);
 }
 
@@ -319,22 +319,24 @@ static void retire_memory(tensord_op *op)
 
 static void lose(tensord_op *op, enum loss loss)
 {
+    const struct connection *connection = &op->client->connection;
     struct error error;
     if (loss == LOSS_CLOSED)
         error_set(&error, STATUS_CANCELLED, "the client was closed");
     else
-        error_set(&error, STATUS_UNAVAILABLE, "tensord at %s has %s",
-                  op->client->connection.daemon.socket,
-                  loss == LOSS_DISCONNECTED ? "closed the connection" : "stopped");
+        error_set(&error, STATUS_UNAVAILABLE, "tensord at %s has %s%s", connection->daemon.socket,
+                  *connection->farewell ? "closed the connection: "
+                                        : "stopped, or closed the connection",
+                  connection->farewell);
     /* A stage is nobody else's, so only its reuse has to wait for the daemon's end. */
     bool must_wait = loss == LOSS_SOCKET;
     if (!op->is_answered && !(must_wait && op->layout.has_shared))
         op_fail(op, &error);
     if (must_wait && op->layout.count && !(op->type->is_receive && op->is_answered))
         return;
+    if (loss == LOSS_DISCONNECTED)
+        retire_memory(op);
     if (op->type->is_publish) {
-        if (loss == LOSS_DISCONNECTED)
-            retire_memory(op);
         bool may_be_read = op->layout.count && loss != LOSS_GONE;
         release(op, may_be_read ? TENSORD_RELEASE_UNKNOWN : TENSORD_RELEASE_STOPPED);
     } else if (!op->is_answered) {

@@ -38,8 +38,8 @@ struct region {
     struct pages pages;
     int fd;
     uint32_t number;
-    uint64_t epoch;         /* of the connection that has it attached */
-    tensord_error *refusal; /* why the daemon last refused it */
+    uint64_t epoch; /* of the connection that has it attached */
+
     bool is_large;
     bool is_callers;
     bool owns_mapping;

@@ -50,15 +50,17 @@ bool receive_send(tensord_op *op, Pb__Receive *receive, struct error *error)
     return ok;
 }
 
-/* Makes the layout one new block. On failure it is left empty. */
-static bool use_new_block(tensord_op *op, uint64_t bytes, struct error *error)
+/* Makes an empty layout one new block, which it takes over. NULL is a failed allocation. */
+static bool use_block(tensord_op *op, tensord_block *block, struct error *error)
+{
+    op->layout.stage = block;
+    return block && layout_add_space(&op->layout, block->size, 1, error);
+}
+
+bool receive_into_new(tensord_op *op, uint64_t bytes, struct error *error)
 {
     op->reading->is_new = true;
-    if (layout_add_space(&op->layout, bytes, 1, error) &&
-        layout_allocate(&op->layout, op->client, error))
-        return true;
-    layout_release(&op->layout);
-    return false;
+    return !bytes || use_block(op, memory_allocate(op->client, bytes, REFUSE_LATER, error), error);
 }
 
 bool receive_selected(tensord_op *op, Pb__Receive *receive, const struct tensord_range *selection,
@@ -70,21 +72,23 @@ bool receive_selected(tensord_op *op, Pb__Receive *receive, const struct tensord
     receive->has_selection = true;
     bool ok = selection_to_proto(selection, count, &arena, &receive->selection,
                                  &receive->n_selection, &bytes, error) &&
-              (!may_allocate || use_new_block(op, bytes, error)) &&
+              (!may_allocate || receive_into_new(op, bytes, error)) &&
               receive_send(op, receive, error);
     arena_release(&arena);
     return ok;
 }
 
 /* A guess that cannot be allocated is no failure: the daemon will say what is needed. */
-static void guess_buffer(tensord_op *op, uint64_t expected_bytes)
+static void guess_buffer(tensord_op *op, uint64_t bytes)
 {
     struct error ignored;
-    if (!expected_bytes)
+    if (!bytes) {
         op->reading->size_hash = sizes_hash(&op->key);
-    use_new_block(
-        op, expected_bytes ? expected_bytes : sizes_recall(op->client, op->reading->size_hash),
-        &ignored);
+        bytes = sizes_recall(op->client, op->reading->size_hash);
+    }
+    op->reading->is_new = true;
+    if (bytes)
+        use_block(op, memory_allocate(op->client, bytes, REFUSE_NOW, &ignored), &ignored);
 }
 
 static bool start_tensor(tensord_op *op, const struct tensord_receive_options *options,
@@ -178,14 +182,12 @@ static void offer_buffer(tensord_op *op)
     struct error error;
     if (!wants_offer(op))
         return;
-    tensord_block *block = memory_allocate(op->client, op->reading->needed, &error);
+    tensord_block *block = memory_allocate(op->client, op->reading->needed, REFUSE_LATER, &error);
     if (!wants_offer(op)) {
         block_unref(block);
         return;
     }
-    op->layout.stage = block;
-    if (block && layout_add_space(&op->layout, op->reading->needed, 1, &error) &&
-        send_offer(op, &error))
+    if (use_block(op, block, &error) && send_offer(op, &error))
         return;
     layout_release(&op->layout);
     op->is_cancelled = true;

@@ -23,6 +23,9 @@ struct reading {
 /* Accepts NULL. */
 void reading_free(struct reading *reading);
 
+/* Makes the destination a new block. It may let go of the lock. */
+bool receive_into_new(tensord_op *op, uint64_t bytes, struct error *error);
+
 /* Sends a request for `op`'s key, into its layout. `receive` says the rest. */
 bool receive_send(tensord_op *op, Pb__Receive *receive, struct error *error);
 
