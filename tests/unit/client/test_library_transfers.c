@@ -274,7 +274,7 @@ START_TEST(a_reference_names_one_publication_from_any_host)
     assert_ok(PUBLISH(&published, .name = name, .step = INT64_MIN,
                       BYTES(fill_pattern(data, 100, 1), 100)));
     const char *reference = tensord_op_reference(published);
-    assert_ok(RECEIVE(&op, .reference = reference));
+    assert_ok(RECEIVE(&op, .reference = reference, .flags = TENSORD_FAIL_FAST));
     assert_pattern(op, 100, 1);
     publish_pattern(name, INT64_MIN, 100, 2);
     assert_fails(RECEIVE(NULL, .reference = reference), NOT_FOUND, "");
