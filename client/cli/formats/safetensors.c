@@ -174,9 +174,9 @@ static bool add_entry(json_t *header, const struct safetensors_entry *entry, uin
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          ".safetensors cannot hold another entry named \"%.200s\"", entry->name);
 
-    json_t *fields =
-        json_pack("{ss so s[II]}", "dtype", type->safetensors, "shape", json_of_shape(&entry->meta),
-                  "data_offsets", (json_int_t)offset, (json_int_t)(offset + entry->meta.bytes));
+    json_t *fields = json_pack("{ss so s[II]}", "dtype", type->safetensors, "shape",
+                               json_of_shape(&entry->meta), "data_offsets", (json_int_t)offset,
+                               (json_int_t)offset + (json_int_t)entry->meta.bytes);
     return json_object_set_new(header, entry->name, fields) == 0 ||
            error_set(error, STATUS_FAILED_PRECONDITION,
                      ".safetensors cannot hold the name \"%.200s\"", entry->name);
