@@ -79,7 +79,7 @@ print(f"Transport: {sys.argv[1]}. Throughput: {size / seconds:.0f} MiB/s, into f
 PYTHON
 
 echo
-echo "== A failure, as the second daemon logs it"
+echo "== A failure, with the call stacks of both sides"
 show one fail attention --step 812 --code RESOURCE_EXHAUSTED --message "'out of memory'"
 on one fail attention --step 812 --code RESOURCE_EXHAUSTED --message 'out of memory'
 show two get "$peer" attention --step 812 -o attention.npy

@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <unistd.h>
 
 /* If a standard stream is closed, the daemon's socket must not take its number. Opened the wrong
@@ -37,6 +38,7 @@ static enum exit_code run(int argc, char **argv, struct error *error)
 int main(int argc, char **argv)
 {
     reserve_standard_streams();
+    signal(SIGXFSZ, SIG_IGN); /* `ulimit -f` is to give an error, and it covers shared memory too */
     setvbuf(stderr, NULL, _IOLBF, 0);
 
     struct error error;

@@ -201,19 +201,17 @@ def test_a_publisher_cannot_choose_other_paths(daemon, tmp_path, index_name, fil
     assert contents(tmp_path) == {}
 
 
-def get_in_shell(daemon, script, *arguments):
+def get_in_shell(daemon, script, *arguments, wrapper=()):
     """`get` in the script is the whole command."""
     argv = [daemon.host.program("tensorctl"), "--socket", daemon.socket, "get", *arguments]
     script = 'set -o pipefail; argv=("$@"); get() { "${argv[@]}" "$@"; }; ' + script
-    return daemon.host.run(["bash", "-c", script, "-", *argv], check=False)
+    return daemon.host.run([*wrapper, "bash", "-c", script, "-", *argv], check=False)
 
 
 @pytest.mark.parametrize(
     "size, script, phrase",
     [
         (MIB, "ulimit -f 1; get -o old.npy", "RESOURCE_EXHAUSTED"),
-        (2000, "ulimit -f 1; get -o old.npy", "RESOURCE_EXHAUSTED"),
-        (2000, "ulimit -f 1; get -o - >>old.npy", "RESOURCE_EXHAUSTED"),
         (10, "get -o /dev/full", "No space left"),
         (10, "get -o missing/x.npy", "NOT_FOUND"),
         (10, "get -o /dev/ptmx", "terminal"),
@@ -226,28 +224,26 @@ def test_output_that_fails_loses_nothing(tcp_pair, tmp_path, name, size, script,
     a, b = tcp_pair
     (tmp_path / "old.npy").write_bytes(b"old")
     put_array(a, name, sent := filled(size, "u1"))
-    assert_refused(get_in_shell(b, f"cd {tmp_path}; {script}", a.address, name), 1, phrase)
+    result = get_in_shell(b, f"cd {tmp_path}; {script}", a.address, name)
+    assert_refused(result, 1, phrase, report="ulimit" in script)
     assert contents(tmp_path) == {"old.npy": b"old"}
     assert_same(get_array(b, a.address, name), sent)
 
 
 @pytest.mark.root
-@pytest.mark.parametrize("output", ["x.safetensors", "shards/"])
+@pytest.mark.parametrize("output", ["old.safetensors", "- >>old.safetensors", "shards/"])
 def test_a_full_disk_loses_nothing(daemon, tmp_path, name, output):
-    daemon.ctl("put", name, write_shards(tmp_path / "in"))
-    (disk := tmp_path / "disk").mkdir()
-    # Shards take a page each, so there the first one fits.
-    script = f"""mount -t tmpfs -o size=4k none {disk}; cd {disk}
-        [[ {output} == */ ]] || echo >.filler
-        "$@" && exit; status=$?; rm -f .filler; ls -A; exit $status"""
-    get = [daemon.host.program("tensorctl"), "--socket", daemon.socket, "get", "local", name]
-    result = daemon.host.run(
-        ["unshare", "-m", "bash", "-ec", script, "-", *get, "-o", output], check=False
-    )
+    folder = write_shards(tmp_path / "in")
+    large = {"z.weight": ("U8", [MIB], bytes(MIB))}
+    (folder / "b-1.safetensors").write_bytes(safetensors_bytes(large))
+    daemon.ctl("put", name, folder)
+    script = f"""mount -t tmpfs -o size=512k none {folder} && cd {folder} || exit 9
+        echo old >old.safetensors; get -o {output}; status=$?; ls -A; cat old*; exit $status"""
+    result = get_in_shell(daemon, script, "local", name, wrapper=["unshare", "--mount"])
     assert_refused(result, 1, "RESOURCE_EXHAUSTED", "No space left")
-    assert result.stdout == ""
+    assert result.stdout == "old.safetensors\nold\n"
     daemon.ctl("get", "local", name, "-o", tmp_path / "out")
-    assert contents(tmp_path / "out") == contents(tmp_path / "in")
+    assert contents(tmp_path / "out") == contents(folder)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -84,7 +84,6 @@ static void catch_signals(void)
             sigaction(endings[i], &action, NULL);
     }
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
 }
 
 static bool cannot_write(const struct sink *sink, int errno_value, struct error *error)

@@ -6,7 +6,7 @@
 
 struct sink;
 
-/* "-" is standard output. From here on, a closed pipe or a file size limit is an error instead of
+/* "-" is standard output. From here on, a closed pipe is an error instead of
  * a signal, and a signal that ends the program first removes what is unfinished. */
 struct sink *sink_open(const char *path, struct error *error);
 
