@@ -8,7 +8,7 @@ TEST_PACKAGES := check clang clang-format clang-tidy libclang-rt-dev llvm mypy s
 	python3-dev python3-pip python3-protobuf python3-pytest python3-setuptools python3-torch \
 	python3-venv python3-wheel git lintian man-db procps strace systemd \
 	busybox-static cpio ibverbs-utils iproute2 kmod nftables qemu-system-x86 rdma-core
-BENCH_PACKAGES := perftest ucx-utils python3-matplotlib
+BENCH_PACKAGES := iperf3 perftest ucx-utils python3-matplotlib
 
 OTHER_GOALS := $(or $(filter-out deps,$(MAKECMDGOALS)),test)
 NEEDS_TEST_TOOLS := $(filter-out all demo install deb,$(OTHER_GOALS))

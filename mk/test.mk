@@ -1,13 +1,13 @@
 # `make check` is quick. `make test` is all that Debian alone can run, and `make test-conda` adds
 # current releases from conda-forge.
 CHECK_STEPS := unit sim integration
-TEST_STEPS := all lint unit unit-asan sim fuzz demo integration-asan integration-tsan \
+TEST_STEPS := all lint unit unit-asan sim-asan fuzz demo integration-asan integration-tsan \
 	integration-lab test-python test-python-rdma test-install
 CONDA_STEPS := lint-python test-rdma-core test-python-conda
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)
 
-.PHONY: check test test-conda unit-asan test-install test-systemd
+.PHONY: check test test-conda unit-asan sim-asan test-install test-systemd
 check:
 	@MAKE='$(MAKE)' mk/steps.sh $(CHECK_STEPS)
 
@@ -17,8 +17,8 @@ test:
 test-conda:
 	@MAKE='$(MAKE)' WERROR=1 mk/steps.sh $(CONDA_STEPS)
 
-unit-asan:
-	@$(MAKE) VARIANT=asan unit
+unit-asan sim-asan: %-asan:
+	@$(MAKE) VARIANT=asan $*
 
 test-install: deb
 	@TENSORD_DEBS=$(abspath $(BUILD)/deb) $(INSTALL_TESTS) tests/install/test_install.py
