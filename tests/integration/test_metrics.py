@@ -98,5 +98,5 @@ def test_the_documented_metrics_are_the_daemons(local):
     daemon = local.daemon(WITH_METRICS)
     served = re.findall(r"^# TYPE (\w+)", request(daemon)[1], re.M)
     page = Path(__file__).parents[2] / "docs/metrics.md"
-    documented = re.findall(r"^\| `(tensord_\w+)", page.read_text(), re.M)
+    documented = re.findall(r"^\| `(tensord_\w+)`", page.read_text(), re.M)
     assert sorted(documented) == sorted(served)
