@@ -24,4 +24,4 @@ struct daemon {
 };
 
 /* `status` with the clients of `user` alone, or all of them for NULL. */
-json_t *daemon_status_for(void *daemon, const char *user);
+json_t *daemon_status_for(void *argument, const char *user);

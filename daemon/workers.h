@@ -27,7 +27,7 @@ struct workers *workers_new(struct event_base *base, unsigned threads_per_queue,
                             struct error *error);
 
 /* Loop thread only. It cannot fail, and it never calls `finish` before it returns. */
-void workers_submit(struct workers *workers, enum job_queue queue, struct job *job);
+void workers_submit(struct workers *workers, enum job_queue which, struct job *job);
 
 /* True when every job has finished. */
 bool workers_are_idle(const struct workers *workers);

@@ -49,7 +49,7 @@ static struct daemon *start_daemon(void)
     snprintf(socket, sizeof(socket), "daemon.socket=%s/socket", folder);
     const char *overrides[] = {socket, "daemon.listen=127.0.0.1:0", "daemon.transport=tcp"};
     struct error error;
-    assert(config_load(&(struct config_source){NULL, overrides, ARRAY_SIZE(overrides)}, &settings,
+    assert(config_load(&(struct config_source){.overrides = overrides, .override_count = ARRAY_SIZE(overrides)}, &settings,
                        &error));
     free(settings.key_file);
     assert(asprintf(&settings.key_file, "%s/key", folder) > 0);

@@ -1,0 +1,70 @@
+"""Moves tensors between processes on different hosts, through each host's tensord.
+
+with tensord.connect() as td:
+    ref = td.publish("activations", x, step=7)      # on one host
+    y = td.receive("node1", "activations", step=7)  # on another; or td.receive(ref)
+"""
+
+from . import _native
+from ._dtypes import RawTensor
+from ._futures import Future
+from ._places import Blocks
+from ._promise import Promise
+from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo
+from .client import Archive, Client, connect
+from .daemon import Daemon, private_daemon
+from .errors import (
+    AbortedError,
+    AlreadyExistsError,
+    CancelledError,
+    DataLossError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnimplementedError,
+    UnknownError,
+)
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "Archive",
+    "Blocks",
+    "CancelledError",
+    "Client",
+    "Daemon",
+    "DataLossError",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "Future",
+    "Info",
+    "InternalError",
+    "InvalidArgumentError",
+    "MemoryInfo",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "Promise",
+    "RawTensor",
+    "Received",
+    "Ref",
+    "ResourceExhaustedError",
+    "TensorInfo",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "UnimplementedError",
+    "UnknownError",
+    "connect",
+    "private_daemon",
+]

@@ -1,0 +1,7 @@
+"""`python -m tensord COMMAND...` is `tensord-run`."""
+
+import sys
+
+from ._commands import run
+
+sys.exit(run())

@@ -1,0 +1,158 @@
+"""References, and what is known about a publication."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from . import _dtypes, _native
+from ._futures import UNATTENDED, Future, HasDispatcher, Release, Steps
+from .errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from ._native import Entry
+
+# What a receive asks for: namespace, name, step, peer, and a reference in place of those.
+Key: TypeAlias = tuple[str | None, str | None, int, str | None, str | None]
+
+_REASONS = (None, "read", "declined", "expired", "dropped", "stopped", "failed", "unknown")
+
+
+class Ref:
+    """Names one publication from any host. It pickles, and `Ref(str(ref))` equals `ref`."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @property
+    def address(self) -> str:
+        return _native.parse_reference(self._text)[0]
+
+    @property
+    def namespace(self) -> str:
+        return _native.parse_reference(self._text)[1]
+
+    @property
+    def name(self) -> str:
+        return _native.parse_reference(self._text)[2]
+
+    @property
+    def step(self) -> int:
+        return _native.parse_reference(self._text)[3]
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Ref({self._text!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ref) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __reduce__(self) -> tuple[type[Ref], tuple[str]]:
+        return Ref, (self._text,)
+
+    @property
+    def released(self) -> Future[str]:
+        """For a lent publish, in the process that lent it: done once nothing reads the memory.
+
+        The result says why: "read", "declined", "expired", "dropped" or "stopped". It is "unknown"
+        if the client closed first, and the memory may then still be read.
+        """
+        raise InvalidArgumentError("only the result of publish(..., lend=True) has a release")
+
+
+class Loan(Ref):
+    """What a lent publish returns. It pickles as a plain Ref."""
+
+    __slots__ = ("_client", "_released")
+
+    def __init__(self, op: _native.Op, client: HasDispatcher) -> None:
+        super().__init__(op.reference() or "")
+        self._client = client  # whose end would cut the release short
+        self._released = Future(client._dispatcher, _release(op))
+
+    @property
+    def released(self) -> Future[str]:
+        return self._released
+
+
+def _release(op: _native.Op) -> Steps[str]:
+    yield UNATTENDED
+    yield Release(op)
+    return _REASONS[op.release()] or "unknown"
+
+
+def key_of(source: Ref | str, name: str | None, step: int, namespace: str | None) -> Key:
+    if isinstance(source, Ref):
+        if name is not None:
+            raise InvalidArgumentError("a reference already has a name")
+        return by_reference(source._text)
+    if name is None:
+        raise InvalidArgumentError("give a peer and a name, or a Ref")
+    return namespace, name, step, source, None
+
+
+def by_reference(text: str | None) -> Key:
+    return None, None, 0, None, text
+
+
+def metadata_of(group: _native.Group | None) -> Any:
+    """A JSON object, as Python and tensorctl publish it, or else the bytes that a C caller gave."""
+    data = group.metadata() if group else b""
+    try:
+        return json.loads(data) if data else {}
+    except (ValueError, RecursionError):
+        return data
+
+
+class Received(NamedTuple):
+    """What a receive returns with `details=True`."""
+
+    value: Any
+    step: int
+    metadata: bytes
+    group_metadata: Any
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def of(cls, entry: Entry) -> TensorInfo:
+        return cls(_dtypes.NAMES[entry[0]], entry[1], entry[2])
+
+
+@dataclass(frozen=True)
+class Info:
+    """A publication. A group has `contents`, a tensor has `tensor`, and a dead one has neither."""
+
+    ref: Ref
+    step: int
+    metadata: bytes
+    tensor: TensorInfo | None
+    contents: dict[str, TensorInfo] | None
+    group_metadata: Any
+
+    @classmethod
+    def of(cls, opened: _native.Op) -> Info:
+        ref, entry, group = Ref(opened.reference() or ""), opened.entry(), opened.group()
+        if group is None:
+            return cls(ref, *opened.details(), TensorInfo.of(entry) if entry else None, None, {})
+        contents = {name: TensorInfo.of(each) for name, each in group.entries().items()}
+        return cls(ref, *opened.details(), None, contents, metadata_of(group))
+
+
+class MemoryInfo(NamedTuple):
+    regions: int
+    region_bytes: int
+    used_bytes: int
+    regions_made: int

@@ -1,0 +1,38 @@
+# `make python` lays the package out in build/python, for PYTHONPATH. `make wheel` packs it.
+PYTHON_PACKAGE := $(BUILD)/python/tensord
+PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+PYTHON_FILES := $(patsubst client/python/%,$(BUILD)/python/%,\
+	$(wildcard $(addprefix client/python/tensord/,*.py *.pyi py.typed)))
+PYTHON_TEST = PYTHONPATH=$(abspath $(BUILD)/python) TENSORD_BUILD=$(BUILD)
+
+.PHONY: python wheel test-python test-python-conda test-python-rdma
+
+python: $(PYTHON_FILES) $(addprefix $(PYTHON_PACKAGE)/,_native.abi3.so bin/tensord bin/tensorctl)
+
+$(BUILD)/client/python/%.o: ALL_CPPFLAGS += -isystem $(PYTHON_INCLUDE) -fvisibility=hidden
+
+$(PYTHON_PACKAGE)/_native.abi3.so: $(call objects,$(call sources,client/python/native)) \
+		$(BUILD)/libclient.a $(BUILD)/libcommon.a
+	@mkdir -p $(@D)
+	@echo "LD $@"
+	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(COMMON_LIBS)
+
+$(PYTHON_FILES): $(BUILD)/python/%: client/python/%
+	@install -D -m 644 $< $@
+
+$(PYTHON_PACKAGE)/bin/%: $(BUILD)/%
+	@install -D $< $@
+
+wheel: python
+	TENSORD_BUILD=$(BUILD) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps \
+		--no-index --wheel-dir $(BUILD)/dist .
+
+test-python: python
+	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not rdma'
+
+# The same module, on conda-forge's Python and current PyTorch, with Ray and safetensors.
+test-python-conda: python
+	$(PYTHON_TEST) $(CONDA_PREFIX_DIR)/bin/python -m pytest tests/python -m 'not debian and not rdma'
+
+test-python-rdma: python
+	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m rdma

@@ -1,0 +1,45 @@
+import contextlib
+import time
+from pathlib import Path
+
+import numpy as np
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PATIENCE = 120
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def await_parked(td, count=1):
+    eventually(lambda: len(td.waits()["parked"]) >= count)
+
+
+def numbers(*shape, dtype="float32"):
+    return np.arange(int(np.prod(shape))).reshape(shape).astype(dtype)
+
+
+def same(got, expected):
+    if isinstance(expected, dict):
+        return list(got) == list(expected) and all(same(got[key], expected[key]) for key in got)
+    return got.dtype == expected.dtype and np.array_equal(got, expected)
+
+
+def sent_bytes(td):
+    return td.status()["counters"]["tcp_sent_bytes"]
+
+
+@contextlib.contextmanager
+def sending(td, at_least, at_most):
+    def settled_count():
+        # A sender counts bytes when it hears of their arrival, a moment after the reader has them.
+        eventually(lambda: td.status()["counters"]["parked_requests"] == 0)
+        return sent_bytes(td)
+
+    before = settled_count()
+    yield
+    assert at_least <= settled_count() - before <= at_most
