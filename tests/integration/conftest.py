@@ -11,7 +11,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 pytest.register_assert_rewrite("harness")
 
-from harness.cluster import Cluster, SharedPair  # noqa: E402
+from harness.cluster import Cluster, SharedCluster  # noqa: E402
 from harness.host import Host, agent_host, namespace_hosts  # noqa: E402
 from lab.guests import CHECKOUT, Lab  # noqa: E402
 
@@ -164,27 +164,22 @@ def cuttable(request, transport):
 
 
 @pytest.fixture(scope="session")
-def shared_pairs():
-    return {}
+def shared_tcp(host):
+    with contextlib.closing(SharedCluster((host, host), "tcp")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def shared_rdma(rdma_hosts):
+    with contextlib.closing(SharedCluster(rdma_hosts, "rdma")) as cluster:
+        yield cluster
 
 
 def shared_pair(request, transport):
-    pairs = request.getfixturevalue("shared_pairs")
-    hosts = hosts_for(request, transport)
-    if transport not in pairs:
-        pairs[transport] = SharedPair(hosts, transport)
-        # Added after the hosts' own finalizer, so it runs before it.
-        request.session.addfinalizer(pairs[transport].cluster.close)
-    shared = pairs[transport]
-    show_logs_on_failure(request, shared.cluster)
-    yield tuple(shared.cluster.daemons)
-    try:
-        shared.tidy()
-    except BaseException:
-        del pairs[transport]
-        with contextlib.suppress(Exception):
-            shared.cluster.close()
-        raise
+    cluster = request.getfixturevalue(f"shared_{transport}")
+    show_logs_on_failure(request, cluster)
+    yield tuple(cluster.daemons) or cluster.pair()
+    cluster.tidy()
 
 
 @pytest.fixture

@@ -36,8 +36,7 @@ def test_a_stopped_client_stalls_nobody_and_loses_nothing(pair):
     a, b = pair
     count = 300
     sleeper = b.client()
-    asked = sleeper.start_receive(a, "x", count=count)
-    a.wait_for(parked_requests=count)
+    asked = parked(a, sleeper, "x", count=count)
     sleeper.process.send_signal(signal.SIGSTOP)
     try:
         assert a.client().start_publish("x", 100, count=count).tally(count) == {"OK": count}

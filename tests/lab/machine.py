@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import signal
 import subprocess
 import threading
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 from lab.agent import Wire, in_background
 
 # Only a hang takes this long, even in a guest on a busy machine.
-PATIENCE = 120
+PATIENCE = float(os.environ.get("TENSORD_TEST_PATIENCE", 120))
 
 
 class Process:

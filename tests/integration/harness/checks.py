@@ -5,9 +5,11 @@ import re
 import time
 
 import pytest
+from lab.machine import PATIENCE
 
 KIB = 1 << 10
 MIB = 1 << 20
+WAIT = PATIENCE / 2  # for what should take a moment
 
 FINDING = re.compile(r"\w+Sanitizer[: ]|runtime error:|Assertion .* failed")
 
@@ -33,7 +35,7 @@ def fails(status, *phrases):
         assert phrase in caught.value.message, caught.value
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=WAIT):
     """Calls `condition` until it is true, and returns that. An AssertionError counts as false."""
     deadline = time.monotonic() + timeout
     pause = 0.002

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from lab.machine import PATIENCE
 
-from harness.checks import Failure, assert_no_findings
+from harness.checks import WAIT, Failure, assert_no_findings
 
 STATUSES = (
     "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS "
@@ -20,7 +20,6 @@ STATUSES = (
 ).split()
 MODES = "read peek stat decline renew map".split()
 RELEASES = [None, *"read declined expired dropped stopped failed unknown".split()]
-WAIT = PATIENCE / 2
 
 
 def encode_field(key, value):
@@ -185,7 +184,7 @@ class Client:
         """`peer` is a Daemon, a text, or None with `reference`. `seed` checks the bytes."""
         if peer is not None and not isinstance(peer, str):
             peer = "local" if peer.address == self.welcome.address else peer.address
-        options = {"async": True, "more": "count" in options, "timeout": WAIT - 5, **options}
+        options = {"async": True, "more": "count" in options, "timeout": WAIT * 0.9, **options}
         op = self.operate(
             "receive", seed, peer=peer, name=name, buffer=into, mode=MODES.index(mode), **options
         )

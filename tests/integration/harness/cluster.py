@@ -46,20 +46,25 @@ class Cluster:
                 stack.callback(daemon.close)
 
 
-class SharedPair:
-    """Two daemons that serve test after test, and are emptied in between."""
-
-    def __init__(self, hosts, transport):
-        self.cluster = Cluster(hosts, transport)
-        self.cluster.pair()
+class SharedCluster(Cluster):
+    """Its daemons serve test after test, and are emptied in between."""
 
     def tidy(self):
-        for daemon in self.cluster.daemons:
+        try:
+            self.empty()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.close()
+            self.daemons = []  # the next test starts new ones
+            raise
+
+    def empty(self):
+        for daemon in self.daemons:
             daemon.thaw()
-        for daemon in self.cluster.daemons:
+        for daemon in self.daemons:
             daemon.close_clients()
             daemon.assert_healthy()
             with daemon.probe() as client:
                 client.remove("", prefix=True)
-        for daemon in self.cluster.daemons:
+        for daemon in self.daemons:
             daemon.wait_for(receives=0, parked_requests=0)

@@ -5,7 +5,7 @@ import json
 import re
 import signal
 
-from harness.checks import Failure, assert_no_findings, eventually
+from harness.checks import WAIT, Failure, assert_no_findings, eventually
 from harness.client import Client
 
 
@@ -53,7 +53,7 @@ class Daemon:
         self.earlier_log = self.log
         self.process = self.host.spawn(self.argv(), env=self.env, **self.options)
         self.running = True
-        eventually(self.answers, timeout=120)
+        eventually(self.answers, timeout=2 * WAIT)
         if listen := self.settings["daemon.listen"]:
             port = self.address.rpartition(":")[2]
             self.settings["daemon.listen"] = re.sub(r":0$", f":{port}", listen)
@@ -86,7 +86,7 @@ class Daemon:
     def wait_for_log(self, expression, since=0):
         """Returns the first match in log[since:]."""
         search = re.compile(expression).search
-        return self.process.wait_for(lambda: search(self.log, since), repr(expression), 60)
+        return self.process.wait_for(lambda: search(self.log, since), repr(expression), WAIT)
 
     def status(self):
         with self.probe() as client:
@@ -96,7 +96,7 @@ class Daemon:
         """Counters and gauges by name. The connection that asks is among the clients."""
         return self.status()["counters"]
 
-    def wait_for(self, timeout=60, **values):
+    def wait_for(self, timeout=WAIT, **values):
         """Waits until counters have these values, as in wait_for(parked_requests=1)."""
 
         def reached():

@@ -11,8 +11,8 @@ import tempfile
 from google.protobuf import descriptor_pb2, message_factory
 from lab.guests import CHECKOUT
 
-from harness.checks import Failure
-from harness.client import STATUSES, WAIT
+from harness.checks import WAIT, Failure
+from harness.client import STATUSES
 
 UINT8 = 4
 

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from harness.checks import eventually
+
 UNTOUCHED = 0xBAD
 
 
@@ -9,7 +11,13 @@ def parked(source, reader, name, **options):
     """Starts a receive, and returns it once it waits at `source`."""
     before = source.counters()["parked_requests"]
     op = reader.start_receive(source, name, **options)
-    source.wait_for(parked_requests=before + 1)
+
+    def has_arrived():
+        # For a cached name the daemon first asks for a buffer, which the library offers in a call.
+        assert op.outcome(0) is None, op.answer
+        return source.counters()["parked_requests"] == before + options.get("count", 1)
+
+    eventually(has_arrived)
     return op
 
 
