@@ -134,7 +134,7 @@ static bool take_request(struct serve *serve, const struct wire_message *message
     bytes_free(&target->scatter);
     serve->outbound = (struct outbound){
         .index = (uint32_t)message->request_index,
-        .target = {message->target.remote_addr, message->target.rkey},
+        .target = {.remote_addr = message->target.remote_addr, .rkey = message->target.rkey},
     };
     struct bytes scatter = message->target.scatter;
     if (scatter.size == 0)

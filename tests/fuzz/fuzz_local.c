@@ -16,7 +16,6 @@
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 /* The linker's --wrap turns every peer into this host, so that no input can dial anything. */
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 __typeof__(peers_route) __real_peers_route, __wrap_peers_route;
 __typeof__(peers_ping) __real_peers_ping, __wrap_peers_ping, __wrap_peers_doctor;
 
@@ -38,7 +37,6 @@ bool __wrap_peers_doctor(struct peers *peers, struct bytes peer, int64_t timeout
 {
     return __wrap_peers_ping(peers, peer, timeout, done, argument, error);
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 static struct daemon *start_daemon(void)
 {
@@ -49,8 +47,9 @@ static struct daemon *start_daemon(void)
     snprintf(socket, sizeof(socket), "daemon.socket=%s/socket", folder);
     const char *overrides[] = {socket, "daemon.listen=127.0.0.1:0", "daemon.transport=tcp"};
     struct error error;
-    assert(config_load(&(struct config_source){.overrides = overrides, .override_count = ARRAY_SIZE(overrides)}, &settings,
-                       &error));
+    assert(config_load(
+        &(struct config_source){.overrides = overrides, .override_count = ARRAY_SIZE(overrides)},
+        &settings, &error));
     free(settings.key_file);
     assert(asprintf(&settings.key_file, "%s/key", folder) > 0);
     settings.key_file_is_default = true;
@@ -65,15 +64,15 @@ static struct daemon *start_daemon(void)
 
 static void send_frame(int fd, const uint8_t *data, uint32_t size, int attachment)
 {
-    struct {
-        struct cmsghdr head;
-        int fd;
-    } control = {{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}, attachment};
+    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
     struct iovec parts[] = {{&size, sizeof(size)}, {(void *)data, size}};
     struct msghdr header = {.msg_iov = parts, .msg_iovlen = ARRAY_SIZE(parts)};
     if (attachment >= 0) {
-        header.msg_control = &control;
+        header.msg_control = control;
         header.msg_controllen = sizeof(control);
+        struct cmsghdr *head = CMSG_FIRSTHDR(&header);
+        *head = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        memcpy(CMSG_DATA(head), &attachment, sizeof(int));
     }
     sendmsg(fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }

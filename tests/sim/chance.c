@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 void *__real_malloc(size_t size);
 void __real_free(void *memory);
 void *__wrap_malloc(size_t size);
@@ -38,7 +37,6 @@ void __wrap_free(void *memory)
     world.live_allocations -= memory != NULL;
     __real_free(memory);
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 uint64_t below(uint64_t bound)
 {

@@ -49,7 +49,7 @@ START_TEST(request_has_tensorflows_layout)
         .request_index = 0x0A0B,
         .key = {.name = bytes_of_string("kv"), .step = -2},
         .meta = &meta,
-        .target = {0x1122334455, 0x66778899},
+        .target = {.remote_addr = 0x1122334455, .rkey = 0x66778899},
     });
     uint8_t expected[WIRE_FIXED_SIZE] = {2, 0, 0, 0, 2, 0, 'k', 'v'};
     static const struct {
@@ -185,7 +185,8 @@ static void assert_same_where_written(const json_t *fields, struct bytes origina
         .request_index = number_in(fields, "request_index"),
         .key = {.name = text_in(fields, "name"), .step = (int64_t)number_in(fields, "step_id")},
         .meta = meta.dtype ? &meta : NULL,
-        .target = {number_in(fields, "remote_addr"), (uint32_t)number_in(fields, "rkey")},
+        .target = {.remote_addr = number_in(fields, "remote_addr"),
+                   .rkey = (uint32_t)number_in(fields, "rkey")},
         .code = (int32_t)number_in(fields, "error_code"),
         .text = text_in(fields, "error_message"),
         .stack = text_in(fields, "error_details"),
