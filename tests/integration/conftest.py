@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 pytest.register_assert_rewrite("harness")
 
 from harness.cluster import Cluster, SharedCluster  # noqa: E402
-from harness.host import Host, agent_host, namespace_hosts  # noqa: E402
+from harness.host import Host, agent_host, namespace_hosts, ssh_host  # noqa: E402
 from lab.guests import CHECKOUT, Lab  # noqa: E402
 
 RDMA = pytest.param("rdma", marks=pytest.mark.lab)
@@ -101,12 +101,8 @@ def host(build):
 def rdma_hosts(pytestconfig, build):
     with contextlib.ExitStack() as stack:
         if pytestconfig.option.hosts:
-            hosts = []
-            for entry in pytestconfig.option.hosts.split(","):
-                login, _, address = entry.partition("=")
-                address = address or login.rpartition("@")[2]
-                hosts.append(stack.enter_context(agent_host(login, build, address, ("ssh", login))))
-            yield hosts
+            entries = pytestconfig.option.hosts.split(",")
+            yield [stack.enter_context(ssh_host(entry, build)) for entry in entries]
             return
         lab = Lab(memory_mib=pytestconfig.option.lab_memory, borrowed=[build], guest=Host)
         for node, guest in enumerate(stack.enter_context(lab).guests, 1):

@@ -113,7 +113,7 @@ class Transfer:
             allowed.add("CANCELLED")
         if self.ending == "deadline":
             allowed |= {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
-        if self.reader.daemon.process is not self.destination_boot:
+        if self.source_died() or self.reader.daemon.process is not self.destination_boot:
             allowed.add("UNAVAILABLE")
         assert self.outcome in allowed, (self.key, self.ending, self.op.answer)
         if self.outcome != "OK" and not self.source_died():

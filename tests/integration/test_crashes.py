@@ -32,14 +32,14 @@ def test_a_killed_client_frees_all_but_what_it_published(pair, forks):
     a.wait_for(regions=0, memory_bytes=0, live_registrations=0)
 
 
-def test_a_stopped_client_stalls_nobody_and_loses_nothing(pair):
+def test_a_stopped_client_stalls_nobody_and_loses_nothing(pair, name):
     a, b = pair
     count = 300
     sleeper = b.client()
-    asked = parked(a, sleeper, "x", count=count)
+    asked = parked(a, sleeper, name, count=count)
     sleeper.process.send_signal(signal.SIGSTOP)
     try:
-        assert a.client().start_publish("x", 100, count=count).tally(count) == {"OK": count}
+        assert a.client().start_publish(name, 100, count=count).tally(count) == {"OK": count}
         transfer(a, b, size=MIB)
     finally:
         sleeper.process.send_signal(signal.SIGCONT)
@@ -49,12 +49,14 @@ def test_a_stopped_client_stalls_nobody_and_loses_nothing(pair):
 def test_a_killed_peer_is_noticed_without_waiting_for_silence(cluster):
     a, b = cluster.pair({"timeouts.peer": "1h"})
     reader = b.client()
-    hasty, patient = parked(a, reader, "x", fail_fast=True), parked(a, reader, "y", seed=2)
+    waiting = [parked(a, reader, "x", fail_fast=fail_fast) for fail_fast in (True, False)]
     a.kill()
-    with fails("UNAVAILABLE"):
-        hasty.wait()
+    for op in waiting:
+        with fails("UNAVAILABLE"):
+            op.wait()
     with fails("UNAVAILABLE"):
         reader.receive(a, "z", timeout=0.2)
+    patient = reader.start_receive(a, "y", seed=2)
     a.start().client().publish("y", seed=2)
     patient.wait()
 
@@ -76,15 +78,18 @@ def test_a_restart_empties_the_table_and_readers_are_told(cluster):
     reader.receive(a, "x", seed=2)
 
 
-def test_a_sender_killed_in_mid_transfer_is_asked_again(cluster, large):
+def test_a_sender_killed_in_mid_transfer_gives_no_part_of_a_tensor(cluster, large):
     a, b = cluster.pair()
     scene = stalled_transfer(a, b, large)
     a.kill()
     b.thaw()
     assert scene.publish.released() == "stopped"
+    if scene.receive.outcome() != "UNAVAILABLE":
+        assert cluster.transport == "rdma", "only an adapter can finish for a frozen daemon"
+        scene.receive.wait()
     a.start()
-    scene.producer.publish("x", buffer=scene.lent, lend=True)
-    scene.receive.wait()
+    scene.producer.publish("x", buffer=scene.lent.fill(2), lend=True)
+    scene.reader.receive(a, "x", seed=2, into=scene.buffer)
 
 
 def test_a_frozen_peer_is_noticed_and_a_retry_counts_once(cluster, wary):

@@ -75,6 +75,12 @@ def agent_host(name, build, address, wrapper=()):
             process.wait()
 
 
+def ssh_host(entry, build):
+    """`entry` is SSH[=ADDRESS]. The host has the checkout and `build` at this machine's paths."""
+    login, _, address = entry.partition("=")
+    return agent_host(login, build, address or login.rpartition("@")[2], ("ssh", login))
+
+
 @contextlib.contextmanager
 def namespace_hosts(build):
     """Two network namespaces with the lab's first cable and addresses. Needs root."""
