@@ -195,13 +195,18 @@ class Chaos:
             self.outcomes[each.outcome] += 1
 
     def holdings(self):
-        transfer(*self.daemons)
-        time.sleep(0.05)
-        return [
-            {**{gauge: counters[gauge] for gauge in GAUGES}, "descriptors": daemon.descriptors()}
-            for daemon in self.daemons
-            for counters in [daemon.counters()]
-        ]
+        """What the idle daemons hold, with every lane of their link open."""
+        for daemons in (self.daemons, reversed(self.daemons)):
+            transfer(*daemons, size=2 * MIB)
+        for daemon in self.daemons:
+            daemon.wait_for(clients=1, regions=0, tensors=0, parked_requests=0)
+        held = []
+        for daemon in self.daemons:
+            with daemon.probe() as client:
+                counters = client.query("status")["counters"]
+                held.append({"descriptors": daemon.descriptors()})
+            held[-1].update({gauge: counters[gauge] for gauge in GAUGES})
+        return held
 
     def dismiss(self):
         for actor in self.actors:
@@ -214,11 +219,7 @@ class Chaos:
 def run_chaos(cluster, seed, faults):
     chaos = Chaos(cluster, seed)
     survivor = chaos.daemons[0]
-    eventually(lambda: not any(held["regions"] + held["tensors"] for held in chaos.holdings()))
-    start = [
-        {name: min(values) for name, *values in zip(a, a.values(), b.values())}
-        for a, b in zip(chaos.holdings(), chaos.holdings())
-    ]
+    start = eventually(lambda: (first := chaos.holdings()) == chaos.holdings() and first)
     heap, rounds = survivor.memory(), 0
     while chaos.struck.total() < faults:
         chaos.round(FAULTS[rounds % len(FAULTS)])
@@ -226,7 +227,8 @@ def run_chaos(cluster, seed, faults):
     chaos.dismiss()
 
     def is_back_at_the_start():
-        assert chaos.holdings() == start
+        for now, then in zip(chaos.holdings(), start):
+            assert now == then
         return True
 
     eventually(is_back_at_the_start)

@@ -18,10 +18,10 @@ UINT8 = 4
 
 
 @functools.cache
-def messages():
+def messages(proto="local"):
     with tempfile.NamedTemporaryFile() as file:
         options = ["--include_imports", f"--descriptor_set_out={file.name}"]
-        subprocess.run(["protoc-c", *options, "proto/local.proto"], cwd=CHECKOUT, check=True)
+        subprocess.run(["protoc-c", *options, f"proto/{proto}.proto"], cwd=CHECKOUT, check=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(file.read()).file
     return message_factory.GetMessages(files)
 
