@@ -29,7 +29,7 @@ def dpkg(root, *arguments):
     """With --root, maintainer scripts see DPKG_ROOT, and neither enable nor start anything here."""
     (root / "var/lib/dpkg").mkdir(parents=True, exist_ok=True)
     options = "--force-script-chrootless --force-depends --force-not-root --log=/dev/null".split()
-    run("dpkg", f"--root={root}", *options, *arguments)
+    run("dpkg", f"--root={root}", *options, *arguments, SYSTEMD_OFFLINE=1)
 
 
 @pytest.fixture(scope="module")
