@@ -18,7 +18,7 @@ from harness.scenes import UNTOUCHED, transfer
 FAULTS = ("kill client", "stop client", "kill daemon", "stop daemon", "cut link")
 GAUGES = (
     "clients regions memory_bytes registered_bytes live_registrations queue_pairs tensors "
-    "parked_requests receives bookkeeping_bytes debug_table_bytes"
+    "parked_requests receives debug_table_bytes"
 ).split()
 QUARANTINED = 4  # how many returned buffers each client goes on watching
 # A fault's length is drawn around `silence`, so that some outlast the link and some do not.
@@ -205,6 +205,8 @@ class Chaos:
             with daemon.probe() as client:
                 counters = client.query("status")["counters"]
                 held.append({"descriptors": daemon.descriptors()})
+            # The asking connection's own buffer varies with how its bytes arrive.
+            assert counters["bookkeeping_bytes"] < 6 * KIB
             held[-1].update({gauge: counters[gauge] for gauge in GAUGES})
         return held
 
