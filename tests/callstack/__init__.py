@@ -46,7 +46,9 @@ def written(build, stacks):
     """The two records that our writer makes of `stacks`, which write_table.c describes."""
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, MAP), Path(folder, "ranges.debug_pkl")
-        subprocess.run([build / "write_table", *paths], input=json.dumps(stacks).encode(), check=True)
+        subprocess.run(
+            [build / "write_table", *paths], input=json.dumps(stacks).encode(), check=True
+        )
         return {path.name: path.read_bytes() for path in paths}
 
 

@@ -227,7 +227,9 @@ def test_a_huge_sparse_file_is_refused_without_reading_it(symbolize, tmp_path, e
     with path.open("wb") as file:
         file.write(b"PK\3\4")
         file.seek(size)
-        file.write(struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, 45, 45, 0, 0, *[entries] * 2, size, 0))
+        file.write(
+            struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, 45, 45, 0, 0, *[entries] * 2, size, 0)
+        )
         file.write(struct.pack("<4sIQI", b"PK\6\7", 0, size, 1))
         file.write(b"PK\5\6" + bytes(4) + b"\xff" * 12 + bytes(2))
     assert cause in symbolize(path, refused=True)

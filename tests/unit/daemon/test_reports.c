@@ -183,7 +183,7 @@ START_TEST(a_storm_is_logged_once_and_leaves_no_timer)
 {
     int idle = pending_events();
     char name[32];
-    char message[64];
+    char message[80];
     for (int i = 0; i < 5000; i++) {
         snprintf(name, sizeof(name), "%c/kv", 'a' + i % 26);
         snprintf(message, sizeof(message), "no \"%s\" in %s", name,
