@@ -59,8 +59,11 @@ static void print_lines(FILE *stream, const struct table_source *source, size_t 
 static void print_underline(FILE *stream, const struct table_range *range, struct bytes line)
 {
     size_t offset = (size_t)(line.data - range->source->text.data);
-    for (size_t i = 0; i < line.size && offset + i < range->end; i++)
-        fputc(offset + i >= range->start ? '~' : line.data[i] == '\t' ? '\t' : ' ', stream);
+    bool has_begun = false;
+    for (size_t i = 0; i < line.size && offset + i < range->end; i++) {
+        has_begun |= offset + i >= range->start && line.data[i] != ' ';
+        fputc(has_begun ? '~' : line.data[i] == '\t' ? '\t' : ' ', stream);
+    }
 }
 
 static void print_range(FILE *stream, const struct table_range *range)
