@@ -62,7 +62,9 @@ static void lose(tensord_client *client)
 {
     struct connection *connection = &client->connection;
     hang_up(client);
-    struct departure *departure = connection->pidfd < 0 ? NULL : malloc(sizeof(*departure));
+    /* A daemon that turns a client out says so last, when that client's receives are quiet. */
+    bool may_be_dying = connection->pidfd >= 0 && !*connection->farewell;
+    struct departure *departure = may_be_dying ? malloc(sizeof(*departure)) : NULL;
     if (!departure) {
         close_watched(client, &connection->pidfd);
         ops_lose(client, connection->epoch, LOSS_DISCONNECTED);
