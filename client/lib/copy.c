@@ -16,7 +16,9 @@
 #define BYTES_PER_THREAD (4 * MIB)
 #define THREADS_MAX 4
 #define UNCACHED_FROM (16 * MIB) /* a copy this large would only empty the cache */
-#define CACHE_LINE 64
+#define CACHE_LINE ((size_t)64)
+#define PAGE_BYTES (4 * KIB)
+#define PAGES_AT_ONCE_BYTES (4 * PAGE_BYTES)
 
 struct job {
     const struct layout *layout;
@@ -25,31 +27,49 @@ struct job {
     _Atomic uint64_t next;
 };
 
-/* Stores that pass the cache by save reading the destination first. */
+#ifdef __SSE2__
+/* A store that passes the cache by saves reading the destination first. */
+static inline void stream_line(uint8_t *to, const uint8_t *from, size_t prefetch_distance)
+{
+    const __m128i *source = (const void *)from;
+    __m128i *target = (void *)to;
+    __builtin_prefetch(from + prefetch_distance, 0, 2);
+    __m128i a = _mm_loadu_si128(source);
+    __m128i b = _mm_loadu_si128(source + 1);
+    __m128i c = _mm_loadu_si128(source + 2);
+    __m128i d = _mm_loadu_si128(source + 3);
+    _mm_stream_si128(target, a);
+    _mm_stream_si128(target + 1, b);
+    _mm_stream_si128(target + 2, c);
+    _mm_stream_si128(target + 3, d);
+}
+
+/* The processor prefetches within a page, so several pages at once keep more reads in flight. */
+static void stream_pages(uint8_t *to, const uint8_t *from)
+{
+    for (size_t column = 0; column < PAGE_BYTES; column += 2 * CACHE_LINE) {
+        for (size_t at = column; at < PAGES_AT_ONCE_BYTES; at += PAGE_BYTES) {
+            stream_line(to + at, from + at, PAGES_AT_ONCE_BYTES);
+            stream_line(to + at + CACHE_LINE, from + at + CACHE_LINE, PAGES_AT_ONCE_BYTES);
+        }
+    }
+}
+#endif
+
 static void copy_uncached(uint8_t *to, const uint8_t *from, size_t size)
 {
+    size_t at = 0;
 #ifdef __SSE2__
     if (size >= KIB) {
-        size_t at = -(uintptr_t)to % CACHE_LINE;
+        at = -(uintptr_t)to % CACHE_LINE;
         memcpy(to, from, at);
-        for (; at + CACHE_LINE <= size; at += CACHE_LINE) {
-            const __m128i *source = (const void *)(from + at);
-            __m128i *target = (void *)(to + at);
-            __m128i a = _mm_loadu_si128(source);
-            __m128i b = _mm_loadu_si128(source + 1);
-            __m128i c = _mm_loadu_si128(source + 2);
-            __m128i d = _mm_loadu_si128(source + 3);
-            _mm_stream_si128(target, a);
-            _mm_stream_si128(target + 1, b);
-            _mm_stream_si128(target + 2, c);
-            _mm_stream_si128(target + 3, d);
-        }
-        to += at;
-        from += at;
-        size -= at;
+        for (; at + PAGES_AT_ONCE_BYTES <= size; at += PAGES_AT_ONCE_BYTES)
+            stream_pages(to + at, from + at);
+        for (; at + CACHE_LINE <= size; at += CACHE_LINE)
+            stream_line(to + at, from + at, KIB);
     }
 #endif
-    memcpy(to, from, size);
+    memcpy(to + at, from + at, size - at);
 }
 
 /* Copies the part of a staged segment that lies between two offsets of the stage. */

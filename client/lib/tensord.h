@@ -510,7 +510,7 @@ typedef enum tensord_release {
     TENSORD_RELEASE_DROPPED,
     TENSORD_RELEASE_STOPPED, /* the daemon stopped or died with the tensor unread */
     TENSORD_RELEASE_FAILED,  /* it was never published */
-    TENSORD_RELEASE_UNKNOWN, /* the client closed first: the memory may still be read */
+    TENSORD_RELEASE_UNKNOWN, /* the connection ended first: the memory may still be read */
 } tensord_release;
 
 struct tensord_tensor {
