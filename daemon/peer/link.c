@@ -65,7 +65,6 @@ void link_on_closed(void *owner)
         struct error why = ending.error;
         if (ending.has_error) {
             peer->peers->context->counters.links_lost++;
-            error_prefix(&why, "lost the link to %s", peer->hello.name);
             why.status = STATUS_UNAVAILABLE;
         }
         rendezvous_link_down(peer->rv, ending.has_error ? &why : NULL);

@@ -1,6 +1,7 @@
 #include "daemon/transport/tcp/pump.h"
 
 #include "daemon/transport/content.h"
+#include "daemon/transport/tcp/conduit.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -15,8 +16,10 @@
 
 /* The most that one step moves, which bounds the wait of the other direction and of a stop. */
 #define STEP_MAX MIB
-/* Below this, a piece is cheaper to copy than to give a system call of its own. */
-#define LEND_MIN (16 * KIB)
+/* A lent piece this large gets a system call of its own. */
+#define LARGE_PIECE (128 * KIB)
+/* Pieces that are smaller than this, on average, are cheaper to copy than to lend. */
+#define SMALL_PIECE (3 * KIB)
 /* So that the loop and the clients get a CPU first, and small tensors do not wait for bulk. */
 #define NICENESS 5
 
@@ -47,30 +50,59 @@ struct pump {
 /* What the thread knows without the lock. */
 struct shift {
     struct stretch *current[2];
+    struct conduit conduit;
     struct error error;
 };
 
-/* Ends before a piece that is worth lending. */
-static size_t list_parts(struct stretch *stretch, struct iovec *parts)
+struct parts {
+    size_t count;
+    uint64_t bytes;
+    struct piece first;
+    struct iovec items[IOV_MAX];
+};
+
+/* The next step's worth of the stretch, in which a large lent piece stands alone. */
+static void list_parts(struct stretch *stretch, struct parts *parts)
 {
-    size_t count = 0;
     uint64_t size = MIN(stretch->size, STEP_MAX);
-    for (uint64_t done = 0; done < size && count < IOV_MAX;) {
-        struct piece piece = range_walk_at(&stretch->walk, stretch->position + done, size - done);
-        if (stretch->is_lent && piece.length >= LEND_MIN)
-            break;
-        parts[count++] = (struct iovec){piece_data(piece), piece.length};
-        done += piece.length;
+    parts->count = parts->bytes = 0;
+    while (parts->bytes < size && parts->count < IOV_MAX) {
+        struct piece piece =
+            range_walk_at(&stretch->walk, stretch->position + parts->bytes, size - parts->bytes);
+        bool stands_alone = stretch->is_lent && piece.length >= LARGE_PIECE;
+        if (parts->count == 0)
+            parts->first = piece;
+        else if (stands_alone)
+            return;
+        parts->items[parts->count++] = (struct iovec){piece_data(piece), piece.length};
+        parts->bytes += piece.length;
+        if (stands_alone)
+            return;
     }
-    return count;
 }
 
-static ssize_t lend(struct pump *pump, struct stretch *stretch, struct shift *shift)
+static ssize_t send_some(struct pump *pump, struct shift *shift, struct stretch *stretch)
 {
-    struct piece piece =
-        range_walk_at(&stretch->walk, stretch->position, MIN(stretch->size, STEP_MAX));
-    const struct memory *memory = piece.memory;
-    return tcp_socket_lend(pump->socket, memory->fd, piece.offset, piece.length, &shift->error);
+    if (shift->conduit.held)
+        return conduit_drain(&shift->conduit, pump->socket, &shift->error);
+    struct parts parts;
+    list_parts(stretch, &parts);
+    if (stretch->is_lent && parts.count == 1) {
+        const struct memory *memory = parts.first.memory;
+        return tcp_socket_lend(pump->socket, memory->fd, parts.first.offset, parts.bytes,
+                               &shift->error);
+    }
+    if (stretch->is_lent && parts.bytes >= parts.count * SMALL_PIECE &&
+        conduit_fill(&shift->conduit, parts.items, parts.count))
+        return conduit_drain(&shift->conduit, pump->socket, &shift->error);
+    return tcp_socket_write(pump->socket, parts.items, parts.count, &shift->error);
+}
+
+static ssize_t receive_some(struct pump *pump, struct shift *shift, struct stretch *stretch)
+{
+    struct parts parts;
+    list_parts(stretch, &parts);
+    return tcp_socket_read(pump->socket, parts.items, parts.count, &shift->error);
 }
 
 static ssize_t step(struct pump *pump, struct shift *shift, enum direction direction)
@@ -78,15 +110,8 @@ static ssize_t step(struct pump *pump, struct shift *shift, enum direction direc
     struct stretch *stretch = shift->current[direction];
     if (!stretch)
         return 0;
-    struct iovec parts[IOV_MAX];
-    size_t count = list_parts(stretch, parts);
-    ssize_t moved;
-    if (direction == DIRECTION_IN)
-        moved = tcp_socket_read(pump->socket, parts, count, &shift->error);
-    else if (count)
-        moved = tcp_socket_write(pump->socket, parts, count, &shift->error);
-    else
-        moved = lend(pump, stretch, shift);
+    ssize_t moved = direction == DIRECTION_OUT ? send_some(pump, shift, stretch)
+                                               : receive_some(pump, shift, stretch);
     if (moved > 0) {
         stretch->position += (uint64_t)moved;
         stretch->size -= (uint64_t)moved;
@@ -149,7 +174,9 @@ static void *run(void *argument)
     while (true) {
         const struct stretch *was_reading = shift.current[DIRECTION_IN];
         if (!take_stock(pump, &shift, is_stuck))
-            return NULL;
+            break;
+        if (!shift.current[DIRECTION_OUT])
+            conduit_close(&shift.conduit);
         /* TLS may already hold the start of a new chunk, which poll would not show. */
         if (is_stuck && was_reading == shift.current[DIRECTION_IN])
             wait_for_work(pump, &shift);
@@ -157,10 +184,12 @@ static void *run(void *argument)
         ssize_t received = sent < 0 ? -1 : step(pump, &shift, DIRECTION_IN);
         if (received < 0) {
             give_up(pump, &shift.error);
-            return NULL;
+            break;
         }
         is_stuck = sent == 0 && received == 0;
     }
+    conduit_close(&shift.conduit);
+    return NULL;
 }
 
 struct pump *pump_new(int notify_fd)

@@ -1,6 +1,7 @@
 #include "daemon/transport/tcp/socket.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
@@ -258,4 +259,9 @@ ssize_t tcp_socket_lend(struct tcp_socket *socket, int file, uint64_t offset, si
                         struct error *error)
 {
     return system_call_result(sendfile(socket->fd, file, &(off_t){(off_t)offset}, size), error);
+}
+
+ssize_t tcp_socket_splice(struct tcp_socket *socket, int pipe, size_t size, struct error *error)
+{
+    return system_call_result(splice(pipe, NULL, socket->fd, NULL, size, SPLICE_F_NONBLOCK), error);
 }

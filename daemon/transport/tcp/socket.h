@@ -38,6 +38,9 @@ ssize_t tcp_socket_write(struct tcp_socket *socket, const struct iovec *parts, s
 ssize_t tcp_socket_lend(struct tcp_socket *socket, int file, uint64_t offset, size_t size,
                         struct error *error);
 
+/* The same for the pages that a pipe holds. */
+ssize_t tcp_socket_splice(struct tcp_socket *socket, int pipe, size_t size, struct error *error);
+
 /* Whether TLS holds bytes that no readiness event will tell of. */
 bool tcp_socket_has_unread(const struct tcp_socket *socket);
 
