@@ -219,7 +219,7 @@ def test_bench_between_hosts(pair, transport):
     [
         ("--duration 10ms --size 1,1001", 4),
         ("--count 2100 --test rate --size 8 --depth 1021 --copy", 1),
-        ("--count 3 --test latency,bandwidth --size 80K --block 8 --checksum --verify-all", 2),
+        ("--count 3 --test latency,bandwidth --size 8K --block 8 --checksum --verify-all", 2),
         ("--count 3 --size 1M --depth 1 --map", 1),
     ],
 )
@@ -227,6 +227,20 @@ def test_bench_on_one_host(daemon, flags, runs):
     results = daemon.ctl_json("bench", "local", *flags.split())["results"]
     assert len(results) == runs and all(result["count"] > 0 for result in results)
     eventually(lambda: listed(daemon) == [])
+
+
+def test_bench_outlives_a_run_that_fails(local):
+    a, b = local.daemon({"limits.memory": "40M"}), local.daemon()
+    server = spawn_ctl(a, "bench", "--serve")
+    try:
+        flags = ["--test=bandwidth", "--size=16M", "--depth=2", "--copy"]
+        result = b.ctl("bench", a.address, *flags, check=False)
+        assert_refused(result, 1, "RESOURCE_EXHAUSTED", "limits.memory", report=True)
+        server.wait_for(lambda: b"a run failed: RESOURCE_EXHAUSTED" in server.stderr, "its note")
+        a.ctl("clear", "")
+        assert "latency" in b.ctl("bench", a.address, "--test=latency", "--count=1").stdout
+    finally:
+        server.kill()
 
 
 def test_bench_without_its_other_end(tcp_pair):

@@ -10,10 +10,11 @@
 
 #define RUNS_MAX 96
 #define DEFAULT_TIMEOUT (60 * SECOND)
+#define SLOWEST_BYTES_PER_SECOND (8 * MIB)
 #define DEFAULT_BYTES_IN_FLIGHT (64 * MIB)
 #define DEFAULT_DEPTH_MAX 256
 
-static const struct flag serve_flag = {"serve", NULL, "be the other end, until interrupted", 0};
+const struct flag serve_flag = {"serve", NULL, "be the other end, until interrupted", 0};
 static const struct flag test_flag = {"test", "TESTS", "of latency,rate,bandwidth; default: all",
                                       0};
 static const struct flag size_flag = {"size", "SIZES", "as 8,4K,1G; default 8, 4K and 16M, by test",
@@ -64,6 +65,9 @@ static bool add_run(struct schedule *schedule, const struct test *test, const ch
     plan.is_round_trip = test->is_round_trip;
     if (!plan.block_size)
         plan.block_size = plan.size;
+    if (!plan.timeout)
+        plan.timeout =
+            DEFAULT_TIMEOUT + MIN(plan.size, BENCH_SIZE_MAX) / SLOWEST_BYTES_PER_SECOND * SECOND;
     if (!plan.depth)
         plan.depth = MIN(DEFAULT_BYTES_IN_FLIGHT / MAX(plan.size, 1), DEFAULT_DEPTH_MAX);
     if (!plan.depth || plan.is_round_trip)
@@ -107,7 +111,7 @@ static bool parse_plan(const struct session *session, struct plan *plan, struct 
         .depth = (uint64_t)depth,
         .copies = flag_is_set(call, &copy_flag),
         .has_checksum = flag_is_set(call, &checksum_flag),
-        .timeout = session->settings.timeout ? session->settings.timeout : DEFAULT_TIMEOUT,
+        .timeout = (uint64_t)session->settings.timeout,
         .maps = flag_is_set(call, &map_flag),
         .verifies_all = flag_is_set(call, &verify_all_flag),
         .count = (uint64_t)count,
@@ -206,7 +210,7 @@ static bool measure_or_serve(struct session *session, void *state, struct error 
 {
     const char *peer = session->call->arguments[0];
     if (flag_is_set(session->call, &serve_flag))
-        return bench_serve(session, peer, error);
+        return bench_serve(session, error);
 
     /* Asked afterwards, so that a link which fell back meanwhile is not reported as RDMA. */
     json_t *results = json_array();

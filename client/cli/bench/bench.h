@@ -11,6 +11,8 @@
 
 #include "client/cli/session.h"
 
+#include <pthread.h>
+
 #define BENCH_PREFIX "tensorctl-bench/"
 #define BENCH_KNOCK "/knock/"
 #define BENCH_ID_SIZE 16
@@ -103,7 +105,14 @@ json_t *bench_run(struct session *session, const char *peer, const struct plan *
 /* measure.c */
 bool bench_measure(struct runner *runner, struct measurement *measurement, struct error *error);
 
-/* serve.c: answers one knock; or waits for knocks, from `peer` if that is not NULL. */
+/* serve.c: the other end of one run. `peer` is the way back. */
 bool bench_answer(struct session *session, const char *knock, const char *peer,
                   struct error *error);
-bool bench_serve(struct session *session, const char *peer, struct error *error);
+
+/* knocks.c: bench_answer on a thread, whose way back is the command's PEER if it has one. */
+bool bench_start_answer(const struct invocation *call, const char *knock, pthread_t *thread,
+                        struct error *error);
+
+/* Answers every knock. It returns only on a failure. */
+bool bench_serve(struct session *session, struct error *error);
+extern const struct flag serve_flag;

@@ -4,40 +4,11 @@
 #include "client/cli/output.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/random.h>
 
-struct knock {
-    const struct invocation *call;
-    char name[TENSORD_NAME_MAX + 1];
-};
-
-/* On one host the serving end is a thread, with a connection of its own. Its failures reach the
- * measuring end as they would from another host. */
-static void *answer_here(void *argument)
-{
-    struct knock *knock = argument;
-    struct session session;
-    struct error error;
-    if (session_init(&session, knock->call, &error) && session_connect(&session, &error))
-        bench_answer(&session, knock->name, "local", &error);
-    session_close(&session);
-    free(knock);
-    return NULL;
-}
-
-static bool start_thread(const struct knock *knock, pthread_t *thread, struct error *error)
-{
-    struct knock *copy = malloc(sizeof(*copy));
-    int code = copy ? pthread_create(thread, NULL, answer_here, memcpy(copy, knock, sizeof(*copy)))
-                    : ENOMEM;
-    if (code != 0)
-        free(copy);
-    return code == 0 || error_set_errno(error, code, "cannot start the serving end");
-}
-
-static bool name_run(struct runner *runner, struct knock *knock, struct error *error)
+static bool name_run(struct runner *runner, char knock[static TENSORD_NAME_MAX + 1],
+                     struct error *error)
 {
     unsigned long long id;
     if (getrandom(&id, sizeof(id), 0) < 0)
@@ -45,7 +16,7 @@ static bool name_run(struct runner *runner, struct knock *knock, struct error *e
     struct tensord_daemon_info info;
     tensord_daemon_info(runner->client, &info);
     snprintf(runner->prefix, sizeof(runner->prefix), BENCH_PREFIX "%016llx/", id);
-    snprintf(knock->name, sizeof(knock->name), BENCH_PREFIX "%016llx" BENCH_KNOCK "%s", id,
+    snprintf(knock, TENSORD_NAME_MAX + 1, BENCH_PREFIX "%016llx" BENCH_KNOCK "%s", id,
              info.address);
     return true;
 }
@@ -98,16 +69,16 @@ json_t *bench_run(struct session *session, const char *peer, const struct plan *
 {
     struct runner runner = {
         .client = session->client, .site = session->site, .plan = *plan, .peer = peer};
-    struct knock knock = {.call = session->call};
+    char knock[TENSORD_NAME_MAX + 1];
     pthread_t thread;
     bool is_local = strcmp(peer, "local") == 0;
-    if (!name_run(&runner, &knock, error))
+    if (!name_run(&runner, knock, error))
         return NULL;
 
     struct measurement measurement = {0};
     bool is_measured = runner_set_up(&runner, false, error) &&
-                       (!is_local || start_thread(&knock, &thread, error)) &&
-                       knock_and_wait(&runner, knock.name, error) &&
+                       (!is_local || bench_start_answer(session->call, knock, &thread, error)) &&
+                       knock_and_wait(&runner, knock, error) &&
                        bench_measure(&runner, &measurement, error);
     runner_release(&runner, !is_measured);
     tensord_trim(session->client);
