@@ -75,6 +75,9 @@ class Transfer:
     def source_died(self):
         return self.source.process is not self.source_boot or not self.source.running
 
+    def destination_died(self):
+        return self.reader.daemon.process is not self.destination_boot
+
     def collect(self, timeout):
         """Takes back, and at once overwrites, whatever has been returned or released."""
         if not self.outcome and not self.reader.client.killed:
@@ -93,9 +96,11 @@ class Transfer:
         self.collect(110)
         if self.reader.client.killed:
             self.outcome = "reader killed"
-            self.clear(rescuer)
         else:
             self.judge()
+        if self.reader.client.killed or self.destination_died():
+            with contextlib.suppress(Failure):  # it may or may not have been confirmed
+                rescuer.client.remove(**self.key)
         if self.lent and not self.producer.client.killed:
             assert self.published.released(), "a lent tensor was never released"
             self.collect(0)
@@ -103,17 +108,13 @@ class Transfer:
             if not actor.client.killed:
                 op.free()
 
-    def clear(self, rescuer):
-        with contextlib.suppress(Failure):
-            rescuer.client.remove(**self.key)
-
     def judge(self):
         allowed = {"OK"}
         if self.ending == "cancel" or self.source_died():
             allowed.add("CANCELLED")
         if self.ending == "deadline":
             allowed |= {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
-        if self.source_died() or self.reader.daemon.process is not self.destination_boot:
+        if self.source_died() or self.destination_died():
             allowed.add("UNAVAILABLE")
         assert self.outcome in allowed, (self.key, self.ending, self.op.answer)
         if self.outcome != "OK" and not self.source_died():
@@ -125,7 +126,8 @@ class Chaos:
         self.cluster, self.pace = cluster, PACES[cluster.transport]
         self.choose = random.Random(seed)
         silence = self.pace.silence
-        timeouts = {"peer": silence, "grace": silence / 2, "lease": silence * 2}
+        # With no lease running out, only a restart can make a delivered tensor appear again.
+        timeouts = {"peer": silence, "grace": silence / 2, "lease": 3600}
         self.settings = {f"timeouts.{key}": f"{int(t * 1000)}ms" for key, t in timeouts.items()}
         self.daemons = cluster.pair(self.settings)
         self.actors = []
@@ -193,6 +195,8 @@ class Chaos:
         for each in transfers:
             each.conclude(next(actor for actor in self.actors if actor.daemon is each.source))
             self.outcomes[each.outcome] += 1
+        for daemon in self.daemons:
+            daemon.wait_for(tensors=0, receives=0, parked_requests=0)
 
     def holdings(self):
         """What the idle daemons hold, with every lane of their link open."""
