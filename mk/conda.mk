@@ -11,7 +11,7 @@ for package in $(2); do ls "$(1)"/conda-meta/$${package%=*}-[0-9]*.json >/dev/nu
 	exec $(MICROMAMBA) $$action -q -y -p "$(1)" --override-channels -c conda-forge $(2); }; done
 endef
 
-.PHONY: conda-environment rdma-core-environment lint-python test-rdma-core
+.PHONY: conda-environment rdma-core-environment lint-python test-rdma-core test-symbolize-conda
 conda-environment:
 	@$(call conda_environment,$(CONDA_PREFIX_DIR),$(CONDA_PACKAGES))
 
@@ -19,6 +19,9 @@ rdma-core-environment:
 	@$(call conda_environment,$(RDMA_CORE_DIR),rdma-core)
 
 test-python-conda: conda-environment
+
+test-symbolize-conda: conda-environment
+	@TORCH_PYTHON=$(CONDA_PREFIX_DIR)/bin/python $(MAKE) symbolize-tests
 
 lint-python: conda-environment
 	@$(CONDA_PREFIX_DIR)/bin/ruff check --quiet

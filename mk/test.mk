@@ -3,7 +3,7 @@
 CHECK_STEPS := unit sim integration
 TEST_STEPS := all lint unit unit-asan sim-asan fuzz demo integration-asan integration-tsan \
 	integration-lab test-python test-python-rdma test-install
-CONDA_STEPS := lint-python test-rdma-core test-python-conda
+CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -89,8 +90,7 @@ def serving(prefix, home, name):
 def test_it_moves_a_tensor_and_builds_the_documented_example(prefix, tmp_path):
     array = numpy.arange(100_000, dtype="float32").reshape(100, -1)
     numpy.save(tmp_path / "in.npy", array)
-    example = re.search(r"^```c\n(.*?)^```", (CHECKOUT / "docs/c-api.md").read_text(), re.M | re.S)
-    (tmp_path / "example.c").write_text(example[1])
+    shutil.copy(CHECKOUT / "examples/c/transfer.c", tmp_path / "example.c")
     libraries = library_folder(prefix)
     run(
         "sh",
@@ -108,7 +108,10 @@ def test_it_moves_a_tensor_and_builds_the_documented_example(prefix, tmp_path):
         tensorctl = [prefix / "bin/tensorctl", "--socket"]
         run(*tensorctl, first, "put", "x", "in.npy", cwd=tmp_path)
         run(*tensorctl, second, "get", address, "x", "-o", "out.npy", cwd=tmp_path)
-        assert run(tmp_path / "example", TENSORD_SOCKET=first, LD_LIBRARY_PATH=libraries)
+        example = tmp_path / "example"
+        run(example, "put", TENSORD_SOCKET=first, LD_LIBRARY_PATH=libraries)
+        printed = run(example, "get", address, TENSORD_SOCKET=second, LD_LIBRARY_PATH=libraries)
+    assert printed == "1 2 3\n4 5 6\n"
     assert numpy.array_equal(numpy.load(tmp_path / "out.npy"), array)
 
 
