@@ -63,6 +63,11 @@ struct load {
     struct error error;
 };
 
+struct disposal {
+    struct job job;
+    struct debug_table *table;
+};
+
 struct debug_store {
     struct context *context;
     struct ordered_set tables;
@@ -84,6 +89,29 @@ static bool charge(struct debug_store *store, size_t size, struct error *error)
                          text_of_size(limit_of(store)).text);
     store->held += size;
     return true;
+}
+
+static void run_disposal(struct job *job)
+{
+    debug_table_free(CONTAINER_OF(job, struct disposal, job)->table);
+}
+
+static void finish_disposal(struct job *job)
+{
+    free(CONTAINER_OF(job, struct disposal, job));
+}
+
+/* Freeing a large table takes milliseconds. Accepts NULL. */
+static void dispose(struct debug_store *store, struct debug_table *table)
+{
+    bool is_large = table && table->size > SMALL_TABLE_MAX;
+    struct disposal *disposal = is_large ? malloc(sizeof(*disposal)) : NULL;
+    if (!disposal) {
+        debug_table_free(table);
+        return;
+    }
+    *disposal = (struct disposal){{.run = run_disposal, .finish = finish_disposal}, table};
+    workers_submit(store->context->workers, QUEUE_MEMORY, &disposal->job);
 }
 
 static bool digest_records(const struct records *records, struct digest *digest)
@@ -207,7 +235,7 @@ static void finish_load(struct job *job)
     if (load->ticket)
         load->ticket->load = NULL;
     load->loaded(load->argument, load->error.status == STATUS_OK ? NULL : &load->error);
-    debug_table_free(load->table);
+    dispose(load->store, load->table);
     free(load);
 }
 
@@ -301,7 +329,7 @@ void debug_ticket_release(struct debug_ticket *ticket)
         store->context->counters.debug_tables--;
         store->context->counters.debug_table_bytes -= shared->table->size;
         ordered_remove(&store->tables, &shared->by_digest);
-        debug_table_free(shared->table);
+        dispose(store, shared->table);
         free(shared);
     }
     store->held -= sizeof(*ticket);

@@ -31,6 +31,7 @@ void debug_store_free(struct debug_store *store);
 struct debug_ticket *debug_store_add(struct debug_store *store, const struct debug_source *source,
                                      debug_loaded *loaded, void *argument, struct error *error);
 
+/* Before the workers are freed. Accepts NULL. */
 void debug_ticket_release(struct debug_ticket *ticket);
 
 struct stack_request {

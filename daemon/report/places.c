@@ -85,9 +85,7 @@ void places_collect(struct places *places, const struct table_entry *entry)
         struct place place = {.file = range_file(site), .function = frame.function, .site = site};
         if (frame.call == entry->calls)
             place.function = defined_function(site->source->text, frame.function);
-        bool is_named_scope =
-            frame.call != entry->calls && site->source->text.size > 0 && frame.function.size > 0;
-        if (place.file.size || range_text(site).size || is_named_scope)
+        if (place.file.size || site->source->text.size)
             add(places, place);
     } while (frame_walk_next(&frame));
 }

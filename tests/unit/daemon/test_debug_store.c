@@ -37,7 +37,7 @@ static struct debug_ticket *add_line(const char *text, size_t start, size_t end)
 /* Too large to be decoded on the loop. */
 static struct debug_ticket *add_large(void)
 {
-    static char text[MIB];
+    static char text[3 * MIB];
     memset(text, 'x', sizeof(text) - 1);
     return add_line(text, 0, 0);
 }
@@ -74,7 +74,7 @@ END_TEST
 
 START_TEST(equal_tables_are_held_once_and_outlive_their_first_holder)
 {
-    fixture.settings.limits.debug_tables = 4 * MIB;
+    fixture.settings.limits.debug_tables = 8 * MIB;
     struct debug_ticket *tickets[8];
     for (size_t i = 0; i < ARRAY_SIZE(tickets); i++) {
         tickets[i] = add_large();
