@@ -19,6 +19,8 @@ from safetensors.torch import load_file, save_file
 
 REPLICAS = 2
 
+tensord.ray.register()
+
 
 @ray.remote(num_cpus=0)
 class Loader:
@@ -93,7 +95,6 @@ if __name__ == "__main__":
     with tensord.private_daemon() as daemon, tempfile.TemporaryDirectory() as folder:
         os.environ["TENSORD_SOCKET"] = daemon.socket
         start_ray_on_loopback(folder)
-        tensord.ray.register()
         try:
             with daemon.connect() as client:
                 main(client, Path(folder, "model.safetensors"))

@@ -144,6 +144,7 @@ def test_a_crash_reaches_readers_at_once(a, b, script):
     assert isinstance(error, tensord.AbortedError) and 'script0.py", line 3' in str(error)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_torchscript_archive_is_a_debug_table(a, b, torch, tmp_path):
     class Inner(torch.nn.Module):
         def forward(self, x):

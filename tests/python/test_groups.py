@@ -139,6 +139,28 @@ def test_a_failed_gather_consumes_no_shard(a, b, c):
     assert b.gather(refs, dim=1).shape == (2, 5)
 
 
+@pytest.mark.parametrize("newest", [False, True])
+def test_a_shard_that_goes_between_opening_and_reading(a, b, c, monkeypatch, newest):
+    plan = tensord._reading.Plan
+
+    def overtake(*arguments):
+        monkeypatch.undo()
+        c.drop("x")
+        for td in (a, c) * newest:
+            td.publish("x", numbers(2), 1)
+        return plan(*arguments)
+
+    for td in a, c:
+        td.publish("x", numbers(1))
+    monkeypatch.setattr(tensord._reading, "Plan", overtake)
+    future = b.gather_async([a.address, c.address], "x", dim=0, newest=newest)
+    if newest:
+        assert future.result().tolist() == [0, 1, 0, 1]
+    else:
+        assert isinstance(future.exception(), tensord.NotFoundError)
+    assert same(b.receive(a.address, "x"), numbers(1))
+
+
 def test_the_newest_gather_never_mixes_steps(a, b, c):
     for td, steps in (a, [1, 2]), (c, [1]):
         for step in steps:

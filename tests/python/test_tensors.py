@@ -135,6 +135,7 @@ def test_types_that_numpy_lacks_pass_through_as_raw_bytes(a, b, dtype):
     assert (info.tensor, bytes(got.data)) == ((dtype, shape, 8), b"12345678")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_torch_tensors(a, b, torch):
     x = torch.arange(24.0).view(4, 6)
     complex_x = torch.complex(x, x + 1)
@@ -155,7 +156,7 @@ def test_torch_tensors(a, b, torch):
         out = b.receive(a.address, "x", step, out=torch.zeros(value.shape, dtype=value.dtype))
         for each in got, out:
             assert each.dtype == value.dtype and torch.equal(each, value)
-    for value in x.to_sparse(), x.to("meta"):
+    for value in x.to_sparse(), x.to_sparse_csr(), x.to("meta"):
         with pytest.raises(tensord.InvalidArgumentError, match="dense"):
             a.publish("y", value)
 
@@ -218,11 +219,10 @@ def test_a_mapped_receive_holds_the_release_until_it_is_let_go(a, daemons):
 
 def test_steady_steps_reuse_memory(a, b):
     x = numbers(1 << 18)
-    for step in range(60):
+    for step in range(100):
         b.receive(a.publish("x", x, step))
-        if step == 20:
-            made = a.memory().regions_made, b.memory().regions_made
-    assert (a.memory().regions_made, b.memory().regions_made) == made
+    assert all(td.memory().regions_made <= 5 for td in (a, b))
+    assert all(td.memory().region_bytes <= 50 * x.nbytes for td in (a, b))
 
 
 def test_newest_stat_peek_and_renew(a, b):

@@ -29,6 +29,8 @@ _PIECES_MAX = 1 << 22
 _RUN_MIN = 64  # a destination of shorter runs is faster through a copy
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
 
+_COMPLEX = {number for number, name in _dtypes.NAMES.items() if name.startswith("complex")}
+
 _torch_types: set[type] = set()
 
 
@@ -36,14 +38,12 @@ def plain(tensor: Any, writable: bool = False) -> View | None:
     kind = type(tensor)
     if kind in _torch_types:
         dtype = KNOWN.get(tensor.dtype)
-        if (
-            dtype
-            and tensor.is_cpu
-            and not tensor.is_sparse
-            and tensor.is_contiguous()
-            and not (tensor.is_conj() or tensor.is_neg())
-        ):
-            return tensor.data_ptr(), dtype, tensor.shape, tensor
+        try:
+            if dtype and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+                if dtype not in _COMPLEX or not tensor.is_conj():
+                    return tensor.data_ptr(), dtype, tensor.shape, tensor
+        except RuntimeError:
+            pass  # it is sparse or the like, and place_of says so
     elif kind is np.ndarray:
         dtype, flags = KNOWN.get(tensor.dtype), tensor.flags
         if dtype and flags.c_contiguous and (flags.writeable or not writable):
@@ -107,7 +107,8 @@ class Host(Place):
         return list(sizes)[-2::-1]
 
     def identity(self) -> object:
-        return self.address, self.dtype, self.shape, tuple(self._strides or ())
+        strides = None if self.is_contiguous() else tuple(self.strides)
+        return self.address, self.dtype, self.shape, strides
 
     def is_contiguous(self) -> bool:
         return self._strides is None or 0 in self.shape or not self.runs()[1]

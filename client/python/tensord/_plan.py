@@ -11,19 +11,36 @@ from ._places import Host, Place, place_of, plain, shape_of, wait_for
 from .errors import InvalidArgumentError, NotFoundError, OutOfRangeError
 
 if TYPE_CHECKING:
-    from ._native import Box, Entry, Part, Shape
+    from ._native import Box, Entry, Part, Shape, View
 
 WAVE_BYTES = 32 << 20  # staged bytes in one request; the next moves while these are copied
 
 _ALONE = ""  # the key of a tensor that is in no group
 
 
-class Wanted(NamedTuple):
-    out: Any
-    keys: Iterable[str] | None
-    index: Any
-    dim: int | Mapping[str, int] | None
-    framework: str
+class Wanted:
+    """The caller's request. It looks at `out` now, in the caller's thread, while nothing moves."""
+
+    def __init__(
+        self,
+        out: Any,
+        keys: Iterable[str] | None,
+        index: Any,
+        dim: int | Mapping[str, int] | None,
+        framework: str,
+    ) -> None:
+        if isinstance(keys, str):
+            raise InvalidArgumentError("`keys` is a list of keys, not one string")
+        self.out, self.index, self.dim, self.framework = out, index, dim, framework
+        self.keys = None if keys is None else list(keys)
+        self.tensors: Mapping[str, Any] = out if isinstance(out, Mapping) else {_ALONE: out}
+        if self.keys is not None:
+            self.tensors = {name: self.tensors.get(name) for name in self.keys}
+        self.targets: dict[str, View | Place] = {
+            name: plain(tensor, True) or place_of(tensor, writable=True)
+            for name, tensor in self.tensors.items()
+            if tensor is not None
+        }
 
 
 class Staged(NamedTuple):
@@ -118,98 +135,112 @@ class Plan:
 
     def __init__(self, connection: _native.Connection, shards: list[Shard], wanted: Wanted) -> None:
         self._connection, self._shards, self._wanted = connection, shards, wanted
-        self._first_of: dict[object, Any] = {}
-        self._twins: list[tuple[Any, Any]] = []
+        self._tensors: dict[str, Any] = dict(wanted.tensors)
+        self._targets = dict(wanted.targets)
+        self._first_of: dict[object, str] = {}
+        self._twins: list[tuple[str, str]] = []
         self.value: Any = None
         if len({(shard.dead, shard.group is None) for shard in shards}) > 1:
             raise InvalidArgumentError("the shards must all be groups, all tensors, or all dead")
         if shards[0].group:
-            self.value = self._plan_group()
+            self.value = {name: self._tensors[name] for name in self._plan_group()}
         elif not shards[0].dead:
-            self.value = self._plan_tensor()
+            self._plan_tensor()
+            self.value = self._tensors[_ALONE]
 
     def finish(self) -> None:
         """Fills destinations that are apart here, though tied at the publisher."""
         for first, second in self._twins:
-            source, target = place_of(first), place_of(second, writable=True)
+            source, target = self._place(first), self._place(second)
             if source.identity() != target.identity():
                 staging = source.staging(self._connection)
                 wait_for(source.store(staging))
                 wait_for(target.load(staging))
 
-    def _plan_tensor(self) -> Any:
-        out, keys, index, dim, _ = self._wanted
-        if keys is not None or any(isinstance(each, Mapping) for each in (out, index, dim)):
-            raise InvalidArgumentError("this is one tensor, not a group with keys")
-        if dim is None and len(self._shards) > 1:
-            raise InvalidArgumentError("give the `dim` along which the shards join")
-        return self._plan(_ALONE, out, index, cast("int | None", dim))
+    def _place(self, name: str) -> Place:
+        target = self._targets[name]
+        if isinstance(target, Place):
+            return target
+        address, dtype, shape, owner = target
+        return Host(cast(int, address), dtype, shape, None, owner)
 
-    def _plan_group(self) -> dict[str, Any]:
-        out, keys, index, dim, _ = self._wanted
-        if not all(each is None or isinstance(each, Mapping) for each in (out, index)):
+    def _plan_tensor(self) -> None:
+        wanted = self._wanted
+        by_key = (isinstance(each, Mapping) for each in (wanted.out, wanted.index, wanted.dim))
+        if wanted.keys is not None or any(by_key):
+            raise InvalidArgumentError("this is one tensor, not a group with keys")
+        if wanted.dim is None and len(self._shards) > 1:
+            raise InvalidArgumentError("give the `dim` along which the shards join")
+        self._plan(_ALONE, wanted.index, cast("int | None", wanted.dim))
+
+    def _plan_group(self) -> list[str]:
+        wanted, dim = self._wanted, self._wanted.dim
+        if not all(
+            each is None or isinstance(each, Mapping) for each in (wanted.out, wanted.index)
+        ):
             raise InvalidArgumentError("this is a group: `out` and `index` must map its keys")
-        if isinstance(keys, str):
-            raise InvalidArgumentError("`keys` is a list of keys, not one string")
-        known = {name: None for shard in self._shards for name in shard.entries}
-        names = list(keys if keys is not None else out if out is not None else known)
-        out, index = out or {}, index or {}
-        dims = dim if isinstance(dim, Mapping) else dict.fromkeys(() if dim is None else names, dim)
+        known: dict[str, Entry] = {}
+        for shard in self._shards:
+            known.update(shard.entries)
+        names = list(known if wanted.keys is None and wanted.out is None else wanted.tensors)
+        index = wanted.index or {}
+        dims = dim if isinstance(dim, Mapping) else {} if dim is None else dict.fromkeys(names, dim)
         if missing := [name for name in (*names, *index, *dims) if name not in known]:
             raise NotFoundError(f"the group has no key {missing[0]!r}")
-        if index or dims or len(self._shards) > 1:
-            return {n: self._plan(n, out.get(n), index.get(n), dims.get(n)) for n in names}
-        return {name: self._plan_whole(name, out.get(name)) for name in names}
+        is_whole = not (index or dims) and len(self._shards) == 1
+        for name in self._plan_whole(names) if is_whole else names:
+            self._plan(name, index.get(name), dims.get(name))
+        return names
 
-    def _plan_whole(self, name: str, out: Any) -> Any:
-        """The common case, kept short: a state dict has thousands of these."""
-        shard = self._shards[0]
-        entry, view = shard.entries[name], plain(out, True)
-        if view is None or view[1] != entry[0] or view[2] != entry[1]:
-            return self._plan(name, out, None, None)
-        first = self._first_of.setdefault(entry, out)
-        if first is not out:
-            self._twins.append((first, out))
-        elif entry[2]:
-            shard.direct.append((name, None, view))
-        return out
+    def _plan_whole(self, names: list[str]) -> Iterator[str]:
+        """The common case, kept short for a state dict's thousands of keys. Yields the others."""
+        entries, parts = self._shards[0].entries, self._shards[0].direct
+        targets, first_of = self._targets, self._first_of
+        for name in names:
+            entry, view = entries[name], targets.get(name)
+            if not isinstance(view, tuple) or view[1] != entry[0] or view[2] != entry[1]:
+                yield name
+            elif (first := first_of.setdefault(entry, name)) is not name:
+                self._twins.append((first, name))
+            elif entry[2]:
+                parts.append((name, None, view))
 
-    def _plan(self, name: str, out: Any, index: Any, dim: int | None) -> Any:
+    def _plan(self, name: str, index: Any, dim: int | None) -> None:
         holders = [shard for shard in self._shards if name in shard.entries]
         entries = [shard.entries[name] for shard in (holders[:1] if dim is None else holders)]
         dtype, shape = entries[0][:2]
+        if not _dtypes.BITS[dtype]:
+            raise InvalidArgumentError(f"{_label(name)} is serialised: use a plain receive")
         if dim is not None:
             if not -len(shape) <= dim < len(shape):
                 raise InvalidArgumentError(f"{_label(name)} has no dimension {dim}")
             dim %= len(shape)
             shape = _joined_shape(entries, dim, _label(name))
-        if not _dtypes.BITS[dtype] and out is None and index is None and dim is None:
-            raise InvalidArgumentError(f"{_label(name)} is serialised: receive its group whole")
         box = _box_of(index, shape, _label(name))
-        tie = tuple(zip(holders, entries, strict=False)), dim, box
-        if out is None and tie in self._first_of:
-            return self._first_of[tie]
-        out, place = self._destination(name, out, dtype, shape_of(box))
-        if tie in self._first_of:
-            self._twins.append((self._first_of[tie], out))
+        first = self._first_of.setdefault((tuple(zip(holders, entries)), dim, box), name)
+        if first != name and name not in self._targets:
+            self._tensors[name] = self._tensors[first]
+            return
+        place = self._destination(name, dtype, shape_of(box))
+        if first != name:
+            self._twins.append((first, name))
         elif 0 not in place.shape:
-            self._first_of[tie] = out
             self._assign(name, holders, dim, box, place)
-        return out
 
-    def _destination(self, name: str, out: Any, dtype: int, shape: Shape) -> tuple[Any, Place]:
-        if out is None:
+    def _destination(self, name: str, dtype: int, shape: Shape) -> Place:
+        if name not in self._targets:
             size = _dtypes.size_of(dtype, shape)
             block = self._connection.alloc(size)
-            out = _dtypes.wrap(self._wanted.framework, (dtype, shape, size, 0), block, 0)
-            return out, Host(_native.address(block), dtype, shape, None, block)
-        place = place_of(out, writable=True)
+            entry = dtype, shape, size, 0
+            self._tensors[name] = _dtypes.wrap(self._wanted.framework, entry, block, 0)
+            self._targets[name] = _native.address(block), dtype, shape, block
+        place = self._place(name)
         if (place.dtype, place.shape) != (dtype, shape):
             raise InvalidArgumentError(
                 f"{_label(name)} comes as {_dtypes.text_of(dtype, shape)}, "
                 f"but `out` is {_dtypes.text_of(place.dtype, place.shape)}"
             )
-        return out, place
+        return place
 
     @staticmethod
     def _assign(name: str, holders: list[Shard], dim: int | None, box: Box, place: Place) -> None:

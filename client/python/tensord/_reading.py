@@ -10,7 +10,8 @@ from ._futures import Deadline, Steps, Waitable, quieten
 from ._places import Copy, Host, Place, wait_for
 from ._plan import Plan, Shard, Wanted
 from ._refs import Key, Received, by_reference, metadata_of
-from .errors import AbortedError, Error, NotFoundError
+from ._sites import printable
+from .errors import AbortedError, Error, NotFoundError, as_failure
 
 if TYPE_CHECKING:
     from ._native import Part, Site
@@ -89,19 +90,24 @@ class Reader(NamedTuple):
 
     def _transfer(self, shards: list[Shard]) -> Steps[None]:
         """Each shard's last request takes its share, and none counts unless all have arrived."""
-        wave_count = max(len(shard.waves) for shard in shards)
-        later = _native.CONFIRM_LATER if len(shards) > 1 and not self.peek else 0
-        claims: list[_native.Op] = []
+        claims: list[_native.Op] | None = [] if len(shards) > 1 else None
+        try:
+            yield from self._move_waves(shards, claims)
+        except Exception as error:
+            yield from self._settle(claims or [], *as_failure(error))
+            raise
+        yield from self._settle(claims or [], 0, "")
+
+    def _move_waves(self, shards: list[Shard], claims: list[_native.Op] | None) -> Steps[None]:
+        """One wave is copied to where it belongs while the next moves."""
         arrived: list[tuple[Place, Host]] = []
-        for wave in range(wave_count):
+        for wave in range(max(len(shard.waves) for shard in shards)):
             ops: list[_native.Op] = []
             staged: list[tuple[Place, Host]] = []
             try:
                 for shard in shards:
                     if wave < len(shard.waves):
-                        takes = wave == len(shard.waves) - 1 and not self.peek
-                        ops.append(self._request(shard, wave, staged, takes, later))
-                        claims += ops[-1:] if takes and later else []
+                        ops.append(self._request(shard, wave, staged, claims))
                 copies = _load(arrived)
             except Exception:
                 yield from quieten(ops)
@@ -112,34 +118,50 @@ class Reader(NamedTuple):
                 wait_for(copies)
             arrived = staged
         wait_for(_load(arrived))
-        yield from self._confirm(claims)
 
     def _request(
-        self, shard: Shard, wave: int, staged: list[tuple[Place, Host]], takes: bool, later: int
+        self,
+        shard: Shard,
+        wave: int,
+        staged: list[tuple[Place, Host]],
+        claims: list[_native.Op] | None,
     ) -> _native.Op:
         parts: list[Part] = list(shard.direct) if wave == 0 else []
         for name, box, place in shard.waves[wave]:
             staging = place.staging(self.connection)
             staged.append((place, staging))
             parts.append((name, box, staging.contiguous_view()))
-        mode, flags = (_native.READ, later) if takes else (_native.PEEK, 0)
-        key = by_reference(shard.reference)
-        if not parts:
-            return self.start(key, mode, None, NOTHING, flags=flags)
-        if shard.group:
-            return self.start(
-                by_reference(None), mode, None, None, (shard.group, parts), flags=flags
-            )
-        [(name, which, view)] = parts
-        dtype, shape, _, _ = shard.entries[name]
-        return self.start(
-            key, mode, view, None if view[2] == shape else (dtype, shape, which), flags=flags
-        )
+        request = _request_for(shard, parts)
+        key, what = request[0], request[1:]
+        if self.peek or wave < len(shard.waves) - 1:
+            return self.start(key, _native.PEEK, *what)
+        if claims is None:
+            return self.start(key, _native.READ, *what)
+        claims.append(self.start(key, _native.READ, *what, flags=_native.CONFIRM_LATER))
+        return claims[-1]
 
-    def _confirm(self, claims: list[_native.Op]) -> Steps[None]:
-        # The bytes are here. A confirmation that is lost only leaves a share for another reader.
-        with contextlib.suppress(Error):
-            yield from [claim.finish(STARTED, self.site, None, None, 0, 0, "") for claim in claims]
+    def _settle(self, claims: list[_native.Op], code: int, message: str) -> Steps[None]:
+        """A claim that failed holds nothing, and one whose end is lost lapses by itself."""
+        ends = []
+        for claim in claims:
+            with contextlib.suppress(Error):
+                claim.check()
+                ends.append(
+                    claim.finish(STARTED, self.site, None, None, 0, code, printable(message))
+                )
+        yield from ends
+
+
+def _request_for(shard: Shard, parts: list[Part]) -> tuple[Key, Any, Any, Any]:
+    """The key, destination, selection and parts of one receive."""
+    key = by_reference(shard.reference)
+    if not parts:
+        return key, None, NOTHING, None
+    if shard.group:
+        return by_reference(None), None, None, (shard.group, parts)
+    [(name, box, view)] = parts
+    dtype, shape, _, _ = shard.entries[name]
+    return key, view, None if view[2] == shape else (dtype, shape, box), None
 
 
 def _load(arrived: list[tuple[Place, Host]]) -> list[Copy]:

@@ -1,6 +1,6 @@
 """tensord as a tensor transport of Ray Direct Transport.
 
-    tensord.ray.register()          # in the driver, before it makes the actors
+    tensord.ray.register()          # before the actor classes are defined
 
     @ray.method(tensor_transport="tensord")
     def weights(self): ...
@@ -11,7 +11,6 @@ Each actor uses its own host's daemon, found as `tensord.connect()` finds it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -115,7 +114,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             future.cancel()
 
 
-@functools.cache
 def register() -> None:
     """Makes `tensor_transport="tensord"` available to this process and the actors it makes."""
-    register_tensor_transport(NAME, ["cpu", "cuda"], Transport)
+    with contextlib.suppress(ValueError):  # it is there already: Ray registers it in actors
+        register_tensor_transport(NAME, ["cpu", "cuda"], Transport)
