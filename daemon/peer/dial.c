@@ -146,6 +146,24 @@ static void on_connected(evutil_socket_t fd, short what, void *argument)
         attempt_failed(dial, &error, false);
 }
 
+/* Returns 0 or an errno. */
+static int start_connecting(struct dial *dial, const struct addrinfo *candidate)
+{
+    int fd = socket(candidate->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return errno;
+    dial->connecting = event_new(dial->context->base, fd, EV_WRITE, on_connected, dial);
+    if (!dial->connecting) {
+        close(fd);
+        return ENOMEM;
+    }
+    struct error ignored; /* the listener has logged it */
+    tcp_choose_congestion(fd, dial->context->settings, &ignored);
+    if (connect(fd, candidate->ai_addr, candidate->ai_addrlen) < 0 && errno != EINPROGRESS)
+        return errno;
+    return event_add(dial->connecting, NULL) < 0 ? ENOMEM : 0;
+}
+
 static void try_next_address(struct dial *dial)
 {
     const struct addrinfo *candidate = dial->next;
@@ -155,18 +173,9 @@ static void try_next_address(struct dial *dial)
     }
     dial->next = candidate->ai_next;
     set_deadline(dial, dial->context->settings->timeouts.peer);
-    int fd = socket(candidate->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0) {
-        connect_failed(dial, errno);
-    } else if (!(dial->connecting =
-                     event_new(dial->context->base, fd, EV_WRITE, on_connected, dial))) {
-        close(fd);
-        connect_failed(dial, ENOMEM);
-    } else if ((connect(fd, candidate->ai_addr, candidate->ai_addrlen) < 0 &&
-                errno != EINPROGRESS) ||
-               event_add(dial->connecting, NULL) < 0) {
-        connect_failed(dial, errno);
-    }
+    int failure = start_connecting(dial, candidate);
+    if (failure)
+        connect_failed(dial, failure);
 }
 
 static void on_deadline(evutil_socket_t fd, short what, void *argument)

@@ -54,6 +54,8 @@ struct peer {
 
     char *rdma_failure; /* why RDMA is not tried until `rdma_retry_at`, or NULL */
     int64_t rdma_retry_at;
+    bool must_fall_back;    /* the next link does not try RDMA, whatever the time */
+    unsigned rdma_failures; /* in a row */
 
     /* For status. */
     const char *last_transport;

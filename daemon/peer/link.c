@@ -217,6 +217,9 @@ void link_come_up(struct link *link)
     peer->last_transport = link->channel->ops->name;
     remember_text(&peer->error, NULL);
     peer->is_rdma_to_blame = link->is_rdma_to_blame = false;
+    peer->must_fall_back = false;
+    if (link->terms.uses_rdma)
+        peer->rdma_failures = 0;
     event_del(peer->lease);
     if (link->control) {
         peer->peers->context->counters.links_made++;

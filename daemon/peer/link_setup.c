@@ -6,6 +6,9 @@
 #include "daemon/peer/internal.h"
 #include "daemon/transport/verbs/rdma.h"
 
+/* A try at a path that is still dead holds traffic up for timeouts.peer, so tries grow rarer. */
+#define RETRY_DOUBLINGS_MAX 4
+
 static bool leads(const struct link *link)
 {
     return link->our_hello.boot < link->peer->hello.boot;
@@ -21,7 +24,7 @@ static void find_obstacle(struct link *link)
     if (!rdma_is_usable(peer->peers->rdma, &error)) {
         remember_text(&link->our_obstacle, error.message);
         link->rdma_retry_at = now + settings_of(peer->peers)->timeouts.rdma_retry;
-    } else if (peer->rdma_failure && now < peer->rdma_retry_at &&
+    } else if (peer->rdma_failure && (peer->must_fall_back || now < peer->rdma_retry_at) &&
                link->our_hello.transport == TRANSPORT_AUTO &&
                peer->hello.transport == TRANSPORT_AUTO) {
         remember_text(&link->our_obstacle, peer->rdma_failure);
@@ -53,9 +56,11 @@ static void rdma_failed(struct link *link, const struct error *cause)
         return;
     }
     remember_text(&peer->rdma_failure, error.message);
-    /* However short the setting is, the next link has to see this. */
-    const struct timeout_settings *timeouts = &settings_of(peer->peers)->timeouts;
-    peer->rdma_retry_at = monotonic_now() + MAX(timeouts->rdma_retry, timeouts->peer);
+    peer->must_fall_back = true;
+    int64_t wait = settings_of(peer->peers)->timeouts.rdma_retry
+                   << MIN(peer->rdma_failures, RETRY_DOUBLINGS_MAX);
+    peer->rdma_retry_at = monotonic_now() + wait;
+    peer->rdma_failures++;
     if (link->control)
         connection_say_goodbye(link->control, PB__GOODBYE__REASON__RDMA_FAILED, cause);
     connection_free(link->control);

@@ -222,6 +222,13 @@ static int open_port(const struct addrinfo *candidate)
     return -1;
 }
 
+void peer_listener_reload(struct peer_listener *listener)
+{
+    struct error error;
+    if (!tcp_choose_congestion(listener->fd, listener->context->settings, &error))
+        log_warning("%s", error.message);
+}
+
 static bool start_listening(struct peer_listener *listener, struct error *error)
 {
     const char *wanted = listener->context->settings->listen;
@@ -243,6 +250,7 @@ static bool start_listening(struct peer_listener *listener, struct error *error)
     freeaddrinfo(candidates);
     if (listener->fd < 0)
         return false;
+    peer_listener_reload(listener);
     struct sockaddr_storage bound = {0};
     getsockname(listener->fd, (struct sockaddr *)&bound, &(socklen_t){sizeof(bound)});
     listener->address = address_of_socket((struct sockaddr *)&bound);

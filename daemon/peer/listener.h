@@ -20,5 +20,8 @@ struct peer_listener *peer_listener_new(struct context *context, struct tls *tls
 /* Numeric, with the port really bound. */
 struct address peer_listener_address(const struct peer_listener *listener);
 
+/* Applies the settings for connections from now on. */
+void peer_listener_reload(struct peer_listener *listener);
+
 /* Accepts NULL. */
 void peer_listener_free(struct peer_listener *listener);

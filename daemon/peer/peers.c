@@ -123,6 +123,8 @@ struct rv_route *peers_route(struct peers *peers, struct bytes peer, struct erro
 void peers_reload(struct peers *peers)
 {
     choose_address(peers);
+    if (peers->listener)
+        peer_listener_reload(peers->listener);
     struct route *route;
     TAILQ_FOREACH (route, &peers->routes, in_peers)
         route_on_reload(route);

@@ -65,16 +65,24 @@ static void make_bio_method(void)
     }
 }
 
-/* None of these is needed for correctness, so a refusal is let pass. */
+bool tcp_choose_congestion(int fd, const struct settings *settings, struct error *error)
+{
+    const char *name = settings->tcp.congestion;
+    if (!name || setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0)
+        return true;
+    return error_set(error, STATUS_INVALID_ARGUMENT,
+                     "tcp.congestion = %s is ignored: it is not among the sysctl "
+                     "net.ipv4.tcp_allowed_congestion_control",
+                     name);
+}
+
+/* Neither of these is needed for correctness, so a refusal is let pass. */
 static void tune(int fd, const struct settings *settings)
 {
     int64_t stall_limit = MAX(2 * settings->timeouts.peer, STALL_LIMIT_MIN) / MILLISECOND;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){(int)MIN(stall_limit, INT_MAX)},
                sizeof(int));
-    const char *congestion = settings->tcp.congestion;
-    if (congestion)
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, congestion, (socklen_t)strlen(congestion));
 }
 
 struct tcp_socket *tcp_socket_new(int fd, const struct settings *settings, struct error *error)

@@ -14,6 +14,10 @@ struct tcp_socket {
     int last_errno;    /* of the last system call under TLS; 0 after the end of the stream */
 };
 
+/* Applies tcp.congestion. BBR's pacing outlives a change, so call this before connecting or
+ * listening. A socket works without it. */
+bool tcp_choose_congestion(int fd, const struct settings *settings, struct error *error);
+
 /* Takes `fd`, on failure too. */
 struct tcp_socket *tcp_socket_new(int fd, const struct settings *settings, struct error *error);
 
