@@ -44,7 +44,7 @@ static size_t sequence_size_at(struct bytes text, size_t at)
 bool utf8_is_valid(struct bytes text)
 {
     for (size_t at = 0, size; at < text.size; at += size) {
-        size = sequence_size_at(text, at);
+        size = text.data[at] < 0x80 ? 1 : sequence_size_at(text, at);
         if (size == 0)
             return false;
     }
@@ -64,12 +64,13 @@ struct bytes utf8_cut(struct bytes text, size_t limit)
 char *utf8_repair(struct bytes text, size_t *size)
 {
     static const uint8_t replacement[] = {0xEF, 0xBF, 0xBD};
-    char *copy = malloc((utf8_is_valid(text) ? 1 : sizeof(replacement)) * text.size + 1);
+    bool is_valid = utf8_is_valid(text);
+    char *copy = malloc((is_valid ? 1 : sizeof(replacement)) * text.size + 1);
     if (!copy)
         return NULL;
     char *end = copy;
     for (size_t at = 0; at < text.size;) {
-        size_t valid = sequence_size_at(text, at);
+        size_t valid = is_valid ? text.size : sequence_size_at(text, at);
         end = valid ? mempcpy(end, text.data + at, valid)
                     : mempcpy(end, replacement, sizeof(replacement));
         at += MAX(valid, 1);
@@ -89,6 +90,15 @@ static bool moves_the_cursor(uint32_t value)
 void text_print_escaped(FILE *stream, struct bytes text)
 {
     for (size_t at = 0; at < text.size;) {
+        size_t plain = 0;
+        while (at + plain < text.size && text.data[at + plain] >= ' ' &&
+               text.data[at + plain] <= '~')
+            plain++;
+        if (plain) {
+            fwrite(text.data + at, 1, plain, stream);
+            at += plain;
+            continue;
+        }
         size_t size = sequence_size_at(text, at);
         uint32_t value = code_point(text.data + at, MAX(size, 1));
         if (value == '\n' || value == '\r' || value == '\t')

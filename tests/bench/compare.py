@@ -15,7 +15,7 @@ import costs  # noqa: E402
 import rdma_jobs  # noqa: E402
 import report  # noqa: E402
 import tcp_jobs  # noqa: E402
-from harness.hosts import Host, agent_host, ssh_host  # noqa: E402
+from harness.host import Host, agent_host, ssh_host  # noqa: E402
 from lab.guests import Lab  # noqa: E402
 from measuring import measure  # noqa: E402
 

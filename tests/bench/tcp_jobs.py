@@ -26,6 +26,7 @@ class Torch:
         ]
         for process in self.ranks:
             stack.callback(process.kill)
+        self.job("gloo_ping")(1)
 
     def job(self, job, **arguments):
         def run(count):
