@@ -44,10 +44,10 @@ tensord_error *api_error_copy(const tensord_error *error)
                          bytes_of_string(error->report), bytes_of_string(error->json));
 }
 
-tensord_status api_fail(const struct error *error, tensord_error **out)
+tensord_status api_fail(const struct error *error, tensord_error **error_out)
 {
-    if (out)
-        *out = api_error_of(error);
+    if (error_out)
+        *error_out = api_error_of(error);
     return (tensord_status)error->status;
 }
 

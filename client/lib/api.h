@@ -11,7 +11,7 @@ tensord_error *api_error_of(const struct error *error);
 tensord_error *api_error_copy(const tensord_error *error);
 
 /* Gives `error` to a caller who wants it, and returns its status. */
-tensord_status api_fail(const struct error *error, tensord_error **out);
+tensord_status api_fail(const struct error *error, tensord_error **error_out);
 
 /* Copies options of an older or newer size into ours. NULL reads as all defaults. */
 bool api_read_options(void *ours, size_t size, const void *theirs, struct error *error);

@@ -47,15 +47,15 @@ static tensord_op *start(tensord_client *client, const struct op_type *type, str
 
 tensord_status op_run(tensord_client *client, const struct op_type *type, struct caller caller,
                       const void *options, const struct op_key *key, tensord_op **result,
-                      tensord_error **out)
+                      tensord_error **error_out)
 {
     struct error error;
     if (!client_enter(client, &error))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     tensord_op *op = start(client, type, caller, options, key, &error);
     if (!op) {
         client_leave(client);
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     }
 
     tensord_status status = TENSORD_OK;
@@ -63,7 +63,7 @@ tensord_status op_run(tensord_client *client, const struct op_type *type, struct
     bool can_hold_back = op->flags & TENSORD_MORE;
     if (!is_async) {
         client_wait(client, &(struct wait){.is_over = op_has_ended, .op = op}, TENSORD_FOREVER);
-        status = tensord_op_status(op, out);
+        status = tensord_op_status(op, error_out);
     }
     /* Before the lock is let go again: another thread may collect its event at once. */
     if (result && status == TENSORD_OK) {
@@ -86,21 +86,35 @@ bool op_read_options(void *ours, size_t size, const void *theirs, tensord_op **r
     return api_read_options(ours, size, theirs, error);
 }
 
+tensord_status op_call(tensord_client *client, const struct op_type *type, struct caller caller,
+                       const void *given, tensord_op **result, tensord_error **error_out)
+{
+    union {
+        struct tensord_publish_options publish;
+        struct tensord_fail_options fail;
+        struct tensord_query_options query;
+    } options;
+    struct error error;
+    if (!op_read_options(&options, type->options_size, given, result, &error))
+        return api_fail(&error, error_out);
+    return op_run(client, type, caller, &options, NULL, result, error_out);
+}
+
 bool tensord_op_done(const tensord_op *op)
 {
     return op->has_ended || client_is_inherited(op->client, NULL);
 }
 
-tensord_status tensord_op_status(const tensord_op *op, tensord_error **out)
+tensord_status tensord_op_status(const tensord_op *op, tensord_error **error_out)
 {
     if (!op->has_ended) {
         struct error error;
         if (!client_is_inherited(op->client, &error))
             error_set(&error, STATUS_FAILED_PRECONDITION, "the operation has not ended");
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     }
-    if (op->error && out)
-        *out = api_error_copy(op->error);
+    if (op->error && error_out)
+        *error_out = api_error_copy(op->error);
     return tensord_error_status(op->error);
 }
 

@@ -124,18 +124,18 @@ static bool set_up(tensord_client *client, const struct tensord_connect_options 
            connection_ensure(client, error);
 }
 
-tensord_status tensord_connect(const struct tensord_connect_options *given, tensord_client **result,
-                               tensord_error **out)
+tensord_status tensord_connect(const struct tensord_connect_options *given_options,
+                               tensord_client **client_out, tensord_error **error_out)
 {
     struct tensord_connect_options options;
     struct error error;
-    *result = NULL;
-    if (!api_read_options(&options, sizeof(options), given, &error))
-        return api_fail(&error, out);
+    *client_out = NULL;
+    if (!api_read_options(&options, sizeof(options), given_options, &error))
+        return api_fail(&error, error_out);
     tensord_client *client = malloc(sizeof(*client));
     if (!client) {
         error_no_memory(&error);
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     }
     *client = (tensord_client){
         .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -152,9 +152,9 @@ tensord_status tensord_connect(const struct tensord_connect_options *given, tens
     TAILQ_INIT(&client->followers);
     if (!set_up(client, &options, &error)) {
         client_free(client);
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     }
-    *result = client;
+    *client_out = client;
     return TENSORD_OK;
 }
 

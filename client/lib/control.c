@@ -28,27 +28,15 @@ static bool start_fail(tensord_op *op, const void *argument, struct error *error
 }
 
 tensord_status tensord_fail_at(const char *file, int line, const char *function,
-                               tensord_client *client, const struct tensord_fail_options *given,
-                               tensord_op **op, tensord_error **out)
+                               tensord_client *client, const struct tensord_fail_options *options,
+                               tensord_op **op, tensord_error **error_out)
 {
-    static const struct op_type type = {
-        .name = "fail", .flags = TENSORD_PREFIX, .is_awaited_by_close = true, .start = start_fail};
-    struct tensord_fail_options options;
-    struct error error;
-    if (!op_read_options(&options, sizeof(options), given, op, &error))
-        return api_fail(&error, out);
-    return op_run(client, &type, (struct caller){file, line, function}, &options, NULL, op, out);
-}
-
-static tensord_status run_with_key(tensord_client *client, const struct op_type *type,
-                                   struct caller caller, const struct tensord_key_options *given,
-                                   tensord_op **op, tensord_error **out)
-{
-    struct tensord_key_options options;
-    struct error error;
-    if (!op_read_options(&options, sizeof(options), given, op, &error))
-        return api_fail(&error, out);
-    return op_run(client, type, caller, &options, NULL, op, out);
+    static const struct op_type type = {.name = "fail",
+                                        .options_size = sizeof(struct tensord_fail_options),
+                                        .flags = TENSORD_PREFIX,
+                                        .is_awaited_by_close = true,
+                                        .start = start_fail};
+    return op_call(client, &type, (struct caller){file, line, function}, options, op, error_out);
 }
 
 static bool start_remove(tensord_op *op, const void *options, struct error *error)
@@ -65,13 +53,14 @@ static bool start_remove(tensord_op *op, const void *options, struct error *erro
 
 tensord_status tensord_remove_at(const char *file, int line, const char *function,
                                  tensord_client *client, const struct tensord_key_options *options,
-                                 tensord_op **op, tensord_error **out)
+                                 tensord_op **op, tensord_error **error_out)
 {
     static const struct op_type type = {.name = "remove",
+                                        .options_size = sizeof(struct tensord_key_options),
                                         .flags = TENSORD_PREFIX | TENSORD_ALL_STEPS,
                                         .is_awaited_by_close = true,
                                         .start = start_remove};
-    return run_with_key(client, &type, (struct caller){file, line, function}, options, op, out);
+    return op_call(client, &type, (struct caller){file, line, function}, options, op, error_out);
 }
 
 static bool start_promise(tensord_op *op, const void *options, struct error *error)
@@ -85,18 +74,20 @@ static bool start_promise(tensord_op *op, const void *options, struct error *err
 
 tensord_status tensord_promise_at(const char *file, int line, const char *function,
                                   tensord_client *client, const struct tensord_key_options *options,
-                                  tensord_op **op, tensord_error **out)
+                                  tensord_op **op, tensord_error **error_out)
 {
     static const struct op_type type = {.name = "promise",
+                                        .options_size = sizeof(struct tensord_key_options),
                                         .flags = TENSORD_PREFIX,
                                         .name_is_prefix = true,
                                         .is_awaited_by_close = true,
                                         .start = start_promise};
     if (op)
-        return run_with_key(client, &type, (struct caller){file, line, function}, options, op, out);
+        return op_call(client, &type, (struct caller){file, line, function}, options, op,
+                       error_out);
     struct error error;
     error_set(&error, STATUS_INVALID_ARGUMENT, "a promise needs `op`, to be finished with");
-    return api_fail(&error, out);
+    return api_fail(&error, error_out);
 }
 
 struct finish_options {
@@ -132,8 +123,9 @@ static bool start_finish(tensord_op *op, const void *argument, struct error *err
 }
 
 tensord_status tensord_finish_at(const char *file, int line, const char *function,
-                                 tensord_op *target, const struct tensord_fail_options *given,
-                                 tensord_op **op, tensord_error **out)
+                                 tensord_op *target,
+                                 const struct tensord_fail_options *given_options, tensord_op **op,
+                                 tensord_error **error_out)
 {
     static const struct op_type type = {.name = "finish",
                                         .name_is_prefix = true,
@@ -141,10 +133,10 @@ tensord_status tensord_finish_at(const char *file, int line, const char *functio
                                         .start = start_finish};
     struct finish_options options = {.target = target};
     struct error error;
-    if (!op_read_options(&options.given, sizeof(options.given), given, op, &error))
-        return api_fail(&error, out);
+    if (!op_read_options(&options.given, sizeof(options.given), given_options, op, &error))
+        return api_fail(&error, error_out);
     return op_run(target->client, &type, (struct caller){file, line, function}, &options,
-                  &(struct op_key){0}, op, out);
+                  &(struct op_key){0}, op, error_out);
 }
 
 static bool start_query(tensord_op *op, const void *argument, struct error *error)
@@ -169,14 +161,13 @@ static void on_answer(tensord_op *op, const Pb__Done *done)
     op_conclude(op, done);
 }
 
-tensord_status tensord_query(tensord_client *client, const struct tensord_query_options *given,
-                             tensord_op **op, tensord_error **out)
+tensord_status tensord_query(tensord_client *client, const struct tensord_query_options *options,
+                             tensord_op **op, tensord_error **error_out)
 {
-    static const struct op_type type = {
-        .name = "query", .name_is_prefix = true, .start = start_query, .on_done = on_answer};
-    struct tensord_query_options options;
-    struct error error;
-    if (!op_read_options(&options, sizeof(options), given, op, &error))
-        return api_fail(&error, out);
-    return op_run(client, &type, (struct caller){0}, &options, NULL, op, out);
+    static const struct op_type type = {.name = "query",
+                                        .options_size = sizeof(struct tensord_query_options),
+                                        .name_is_prefix = true,
+                                        .start = start_query,
+                                        .on_done = on_answer};
+    return op_call(client, &type, (struct caller){0}, options, op, error_out);
 }

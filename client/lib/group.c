@@ -149,7 +149,7 @@ static tensord_group *group_of(tensord_op *op, struct error *error)
     return group;
 }
 
-tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_error **out)
+tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_error **error_out)
 {
     struct error error;
     *group = NULL;
@@ -157,7 +157,7 @@ tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_e
         *group = group_of(op, &error);
         client_leave(op->client);
     }
-    return *group ? TENSORD_OK : api_fail(&error, out);
+    return *group ? TENSORD_OK : api_fail(&error, error_out);
 }
 
 bool group_check_readable(const tensord_group *group, struct error *error)

@@ -269,15 +269,15 @@ tensord_block *memory_allocate(tensord_client *client, uint64_t size, enum refus
 }
 
 tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
-                             tensord_error **out)
+                             tensord_error **error_out)
 {
     struct error error;
     *block = NULL;
     if (!client_enter(client, &error))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     *block = memory_allocate(client, size, REFUSE_NOW, &error);
     client_leave(client);
-    return *block ? TENSORD_OK : api_fail(&error, out);
+    return *block ? TENSORD_OK : api_fail(&error, error_out);
 }
 
 /* Returns a descriptor of our own, or -1. */
@@ -325,15 +325,15 @@ static tensord_block *attach(tensord_client *client, int fd, void *mapping, stru
 }
 
 tensord_status tensord_attach(tensord_client *client, int fd, void *mapping, tensord_block **block,
-                              tensord_error **out)
+                              tensord_error **error_out)
 {
     struct error error;
     *block = NULL;
     if (!client_enter(client, &error))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     *block = attach(client, fd, mapping, &error);
     client_leave(client);
-    return *block ? TENSORD_OK : api_fail(&error, out);
+    return *block ? TENSORD_OK : api_fail(&error, error_out);
 }
 
 void tensord_trim(tensord_client *client)

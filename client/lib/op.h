@@ -1,5 +1,5 @@
 /* The life of an operation. It is freed once the caller, the daemon, the queue of events and any
- * chore have all let go. All of these need the client's lock, but for op_run, which takes it. */
+ * chore have all let go. All of these need the client's lock, but for the public call's. */
 #pragma once
 
 #include "client/lib/layout.h"
@@ -8,8 +8,9 @@
 #include "proto/local.pb-c.h"
 
 struct op_type {
-    const char *name; /* as call stacks show it */
-    uint64_t flags;   /* those that it takes, besides the ones for all */
+    const char *name;    /* as call stacks show it */
+    uint64_t flags;      /* those that it takes, besides the ones for all */
+    size_t options_size; /* for op_call */
     bool name_is_prefix;
     bool is_publish;
     bool is_receive;
@@ -74,7 +75,11 @@ bool op_read_options(void *ours, size_t size, const void *theirs, tensord_op **r
                      struct error *error);
 tensord_status op_run(tensord_client *client, const struct op_type *type, struct caller caller,
                       const void *options, const struct op_key *key, tensord_op **result,
-                      tensord_error **out);
+                      tensord_error **error_out);
+
+/* Both, for the options of a publish, a fail, a query or a key. */
+tensord_status op_call(tensord_client *client, const struct op_type *type, struct caller caller,
+                       const void *given, tensord_op **result, tensord_error **error_out);
 
 /* Copies a key's strings to `text`, which has room for op_key_size bytes. */
 size_t op_key_size(const struct op_key *key);

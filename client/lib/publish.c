@@ -134,11 +134,12 @@ static void on_done(tensord_op *op, const Pb__Done *done)
 
 tensord_status tensord_publish_at(const char *file, int line, const char *function,
                                   tensord_client *client,
-                                  const struct tensord_publish_options *given, tensord_op **op,
-                                  tensord_error **out)
+                                  const struct tensord_publish_options *options, tensord_op **op,
+                                  tensord_error **error_out)
 {
     static const struct op_type type = {
         .name = "publish",
+        .options_size = sizeof(struct tensord_publish_options),
         .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_KEEP | TENSORD_DEAD |
                  TENSORD_GROUP,
         .is_publish = true,
@@ -146,9 +147,5 @@ tensord_status tensord_publish_at(const char *file, int line, const char *functi
         .start = start,
         .on_done = on_done,
     };
-    struct tensord_publish_options options;
-    struct error error;
-    if (!op_read_options(&options, sizeof(options), given, op, &error))
-        return api_fail(&error, out);
-    return op_run(client, &type, (struct caller){file, line, function}, &options, NULL, op, out);
+    return op_call(client, &type, (struct caller){file, line, function}, options, op, error_out);
 }

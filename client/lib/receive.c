@@ -314,8 +314,8 @@ static bool check_handle(const struct tensord_receive_options *options, tensord_
 
 tensord_status tensord_receive_at(const char *file, int line, const char *function,
                                   tensord_client *client,
-                                  const struct tensord_receive_options *given, tensord_op **op,
-                                  tensord_error **out)
+                                  const struct tensord_receive_options *given_options,
+                                  tensord_op **op, tensord_error **error_out)
 {
     static const struct op_type type = {
         .name = "receive",
@@ -330,11 +330,11 @@ tensord_status tensord_receive_at(const char *file, int line, const char *functi
     struct tensord_receive_options options;
     struct tensord_reference reference;
     struct error error;
-    if (!op_read_options(&options, sizeof(options), given, op, &error) ||
+    if (!op_read_options(&options, sizeof(options), given_options, op, &error) ||
         !check_handle(&options, op, &error) ||
         (options.reference && !reference_parse(options.reference, &reference, &error)) ||
         (options.group && !group_check_readable(options.group, &error)))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
 
     struct op_key key = {options.peer, options.space, options.name, options.step, 0, 0};
     if (options.group)
@@ -342,5 +342,6 @@ tensord_status tensord_receive_at(const char *file, int line, const char *functi
     else if (options.reference)
         key = (struct op_key){reference.address, reference.space, reference.name,
                               reference.step,    reference.boot,  reference.publication};
-    return op_run(client, &type, (struct caller){file, line, function}, &options, &key, op, out);
+    return op_run(client, &type, (struct caller){file, line, function}, &options, &key, op,
+                  error_out);
 }

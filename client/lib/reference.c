@@ -119,8 +119,8 @@ bool reference_parse(const char *text, struct tensord_reference *reference, stru
 }
 
 tensord_status tensord_reference_parse(const char *text, struct tensord_reference *reference,
-                                       tensord_error **out)
+                                       tensord_error **error_out)
 {
     struct error error;
-    return reference_parse(text, reference, &error) ? TENSORD_OK : api_fail(&error, out);
+    return reference_parse(text, reference, &error) ? TENSORD_OK : api_fail(&error, error_out);
 }

@@ -187,15 +187,15 @@ static bool push_scope(struct sites *sites, struct caller caller, const char *na
 
 tensord_status tensord_scope_push_at(const char *file, int line, const char *function,
                                      tensord_client *client, const char *name, const char *kind,
-                                     tensord_error **out)
+                                     tensord_error **error_out)
 {
     struct error error;
     if (!client_enter(client, &error))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     bool ok = push_scope(&client->sites, (struct caller){file, line, function}, name ? name : "",
                          kind ? kind : "", &error);
     client_leave(client);
-    return ok ? TENSORD_OK : api_fail(&error, out);
+    return ok ? TENSORD_OK : api_fail(&error, error_out);
 }
 
 void tensord_scope_pop(tensord_client *client)
@@ -248,7 +248,8 @@ static bool add_frames(struct sites *sites, XXH128_hash_t hash, const struct ten
 }
 
 tensord_status tensord_intern_stack(tensord_client *client, const struct tensord_frame *frames,
-                                    size_t count, struct tensord_site *site, tensord_error **out)
+                                    size_t count, struct tensord_site *site,
+                                    tensord_error **error_out)
 {
     struct error error;
     *site = (struct tensord_site){0};
@@ -256,13 +257,13 @@ tensord_status tensord_intern_stack(tensord_client *client, const struct tensord
         return TENSORD_OK;
     XXH128_hash_t hash = hash_frames(frames, count);
     if (!client_enter(client, &error))
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     struct sites *sites = &client->sites;
     bool ok = find_stack(sites, hash).table || sites->count >= TABLES_MAX ||
               add_frames(sites, hash, frames, count, &error);
     *site = find_stack(sites, hash);
     client_leave(client);
-    return ok ? TENSORD_OK : api_fail(&error, out);
+    return ok ? TENSORD_OK : api_fail(&error, error_out);
 }
 
 struct archive_options {
@@ -316,7 +317,7 @@ static int memfd_of_bytes(const uint8_t *data, size_t size, struct error *error)
 }
 
 tensord_status tensord_add_archive(tensord_client *client, int fd, const void *data, size_t size,
-                                   uint32_t *table, tensord_error **out)
+                                   uint32_t *table, tensord_error **error_out)
 {
     static const struct op_type type = {.name = "add_archive",
                                         .name_is_prefix = true,
@@ -326,9 +327,10 @@ tensord_status tensord_add_archive(tensord_client *client, int fd, const void *d
     *table = 0;
     int own = fd < 0 ? memfd_of_bytes(data, size, &error) : archive_spool(fd, &error);
     if (own < 0)
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     struct archive_options options = {.fd = &own, .table = table};
-    tensord_status status = op_run(client, &type, (struct caller){0}, &options, NULL, NULL, out);
+    tensord_status status =
+        op_run(client, &type, (struct caller){0}, &options, NULL, NULL, error_out);
     if (own >= 0)
         close(own);
     if (status)

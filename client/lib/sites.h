@@ -26,6 +26,6 @@ struct tensord_site sites_of_caller(tensord_client *client, struct caller caller
                                     const char *operation);
 
 /* Queues the table, unless the present connection has had it. */
-void sites_announce(tensord_client *client, uint32_t table);
+void sites_announce(tensord_client *client, uint32_t number);
 
 void sites_free(struct sites *sites);

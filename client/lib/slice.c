@@ -135,14 +135,14 @@ bool slice_select(const struct tensord_tensor *tensor, const struct tensord_slic
 
 tensord_status tensord_slice_ranges(uint32_t dtype, const uint64_t *dims, size_t rank,
                                     const struct tensord_slice *slices, size_t slice_count,
-                                    void *base, struct tensord_range **result, size_t *range_count,
-                                    tensord_error **out)
+                                    void *base, struct tensord_range **ranges_out,
+                                    size_t *range_count, tensord_error **error_out)
 {
     struct range_array ranges = {0};
     struct tensor_meta meta;
     struct error error;
     uint64_t bytes;
-    *result = NULL;
+    *ranges_out = NULL;
     *range_count = 0;
     /* Even an empty list has an address, because a selection of NULL means everything. */
     if (!tensor_meta_init(&meta, dtype, dims, rank, 0, &error) ||
@@ -150,11 +150,11 @@ tensord_status tensord_slice_ranges(uint32_t dtype, const uint64_t *dims, size_t
         !slice_select(&(struct tensord_tensor){NULL, dtype, meta.rank, dims, meta.bytes, NULL, 0},
                       slices, slice_count, &ranges, NULL, &bytes, &error)) {
         free(ranges.items);
-        return api_fail(&error, out);
+        return api_fail(&error, error_out);
     }
     for (size_t i = 0; i < ranges.count; i++)
         ranges.items[i].base = base;
-    *result = ranges.items;
+    *ranges_out = ranges.items;
     *range_count = ranges.count;
     return TENSORD_OK;
 }

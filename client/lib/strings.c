@@ -166,12 +166,12 @@ static bool decode(struct bytes rest, struct tensord_string *strings, size_t cou
 }
 
 tensord_status tensord_strings_decode(const void *data, size_t size, struct tensord_string *strings,
-                                      size_t count, tensord_error **out)
+                                      size_t count, tensord_error **error_out)
 {
     if (decode((struct bytes){data, size}, strings, count))
         return TENSORD_OK;
     struct error error;
     error_set(&error, STATUS_DATA_LOSS, "these %zu bytes are not a TensorProto of %zu strings",
               size, count);
-    return api_fail(&error, out);
+    return api_fail(&error, error_out);
 }

@@ -29,6 +29,7 @@ static void become_daemon(const struct running_daemon *daemon, const char *setti
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setenv("HOME", home.folder, true);
     unsetenv("XDG_CONFIG_HOME");
+    setenv("TSAN_OPTIONS", "atexit_sleep_ms=0", false); /* or each test waits a second more */
     char socket[128];
     snprintf(socket, sizeof(socket), "daemon.socket=%s", daemon->socket);
     execl(program, "tensord", "--config", "/dev/null", "--set", socket, "--set",
