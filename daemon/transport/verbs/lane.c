@@ -12,14 +12,19 @@
 #define MTU_MAX 4096U
 #define PACKET_NUMBER_MASK 0xffffff
 
+void lane_blame(const struct lane *lane, struct error *error)
+{
+    error_prefix(error, "RDMA from %s (%s) to %s (%s)", lane->local.rail->device,
+                 endpoint_text(lane->local).text, lane->remote.rail->device,
+                 endpoint_text(lane->remote).text);
+}
+
 static void fail_with(struct lane *lane, struct error *error)
 {
     if (lane->state == LANE_FAILED || lane->state == LANE_CLOSING)
         return;
     lane->state = LANE_FAILED;
-    error_prefix(error, "RDMA from %s (%s) to %s (%s)", lane->local.rail->device,
-                 endpoint_text(lane->local).text, lane->remote.rail->device,
-                 endpoint_text(lane->remote).text);
+    lane_blame(lane, error);
     lane->events->failed(lane->owner, lane, error);
 }
 

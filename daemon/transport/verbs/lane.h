@@ -106,6 +106,9 @@ void lane_connect(struct lane *lane, const struct lane_end *remote);
 /* Only `closed` follows, once the device has let go. It frees the lane. */
 void lane_close(struct lane *lane);
 
+/* Puts the two ends' devices and addresses before the message. */
+void lane_blame(const struct lane *lane, struct error *error);
+
 PRINTF_LIKE(2) void lane_fail(struct lane *lane, const char *format, ...);
 
 /* Takes what has completed. A completion event does the same. */

@@ -6,6 +6,7 @@
  *
  * The leader then names the paths that stay, and makes the ordered lane on the first in the same
  * way. An end is ready when that lane's probe arrives, which is ahead of any message. */
+#include "daemon/report/log.h"
 #include "daemon/transport/verbs/rdma_channel.h"
 #include "daemon/transport/verbs/setup_message.h"
 #include "daemon/transport/verbs/survey.h"
@@ -14,13 +15,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* In parts of timeouts.peer. The leader gives up first, since it knows more about why. */
-enum {
-    TICK_TO_TRY_ALL_PATHS = 1,
-    TICK_TO_SETTLE_FOR_LESS = 5,
-    TICK_FOR_LEADER_TO_GIVE_UP = 9,
-    TICK_COUNT,
-};
+#define TICK_MAX (250 * MILLISECOND)
+/* Once one path works, the others get this long, and a few times as long as that one took. Some
+ * devices never give up on a probe. */
+#define WAIT_FOR_MORE_RAILS SECOND
 
 struct attempt {
     struct lane *lane;
@@ -36,7 +34,10 @@ struct setup {
     struct offer peer; /* empty until it comes */
     struct device *devices[RAILS_MAX];
     struct event *timer;
-    unsigned ticks;
+    int64_t tick;
+    int64_t elapsed; /* in whole ticks, so that time for which this daemon was stopped is free */
+    int64_t limit;
+    int64_t settle_at; /* for fewer rails than there are */
 
     struct pairing pairing;
     bool tries_all_paths;
@@ -121,11 +122,24 @@ static void try_path(struct setup *setup, struct path path)
     open_lane(setup, bulk_attempt(setup, path), path);
 }
 
+static const struct lane *any_lane(const struct setup *setup)
+{
+    const struct lane *lane = setup->ordered.lane;
+    for (size_t i = 0; i < RAILS_MAX; i++)
+        for (size_t j = 0; j < RAILS_MAX && !lane; j++)
+            lane = setup->bulk[i][j].lane;
+    return lane;
+}
+
 static void give_up_on_paths(struct setup *setup)
 {
-    if (setup->first_failure.status == STATUS_OK)
+    if (setup->first_failure.status == STATUS_OK) {
+        const struct lane *lane = any_lane(setup);
         error_set(&setup->first_failure, STATUS_UNAVAILABLE,
-                  "no probe came back within timeouts.peer");
+                  "no probe arrived within timeouts.peer");
+        if (lane)
+            lane_blame(lane, &setup->first_failure);
+    }
     error_prefix(&setup->first_failure, "no RDMA path works");
     channel_fail(setup->channel, &setup->first_failure);
 }
@@ -136,7 +150,7 @@ static void decide(struct setup *setup)
     if (setup->chosen_count || !setup->peer.count)
         return;
     const struct path *path;
-    bool patient = setup->ticks < TICK_TO_SETTLE_FOR_LESS;
+    bool patient = setup->elapsed < setup->settle_at;
     while (setup->tries_all_paths && (path = pairing_next_useful(&setup->pairing)))
         try_path(setup, *path);
     bool settled = pairing_is_settled(&setup->pairing);
@@ -155,9 +169,10 @@ static void on_tick(evutil_socket_t fd, short what, void *argument)
     struct setup *setup = argument;
     if (setup->channel->state != CHANNEL_SETTING_UP)
         return;
-    setup->ticks++;
-    if (setup->ticks < (setup->leads ? TICK_FOR_LEADER_TO_GIVE_UP : TICK_COUNT)) {
-        setup->tries_all_paths |= setup->peer.count && setup->ticks >= TICK_TO_TRY_ALL_PATHS;
+    setup->elapsed += setup->tick;
+    /* The leader gives up first, since it knows more about why. */
+    if (setup->elapsed + (setup->leads ? setup->tick : 0) < setup->limit) {
+        setup->tries_all_paths |= setup->peer.count != 0;
         if (setup->leads)
             decide(setup);
     } else if (setup->peer.count) {
@@ -252,6 +267,10 @@ static void hand_over(struct setup *setup)
     }
     for (size_t i = 0; i < channel->device_count; i++)
         channel->devices[i] = device_ref(setup->devices[own[i]]);
+    for (size_t i = 0; i < setup->own.count; i++)
+        if (!memchr(own, (int)i, channel->device_count))
+            log_warning("rail %s reaches no rail of the peer at %s, so their link goes without it",
+                        setup->own.rails[i].device, endpoint_text(channel->bulk[0]->remote).text);
     channel->ordered = setup->ordered.lane;
     setup->ordered.lane = NULL;
 
@@ -272,6 +291,7 @@ void setup_on_probed(struct setup *setup, struct lane *lane)
         hand_over(setup);
     } else if (setup->leads) {
         pairing_set(&setup->pairing, attempt_of(setup, lane)->path, PATH_PROVEN);
+        setup->settle_at = MIN(setup->settle_at, 4 * setup->elapsed + WAIT_FOR_MORE_RAILS);
         decide(setup);
     }
 }
@@ -386,7 +406,10 @@ bool setup_start(struct rdma_channel *channel, struct rdma *rdma, bool leads,
         setup->own.rails[setup->own.count] = *rail;
         setup->devices[setup->own.count] = device_ref(survey_adapter(rdma, rail->device)->device);
     }
-    struct timeval tick = timeval_of(channel->context->settings->timeouts.peer / TICK_COUNT);
+    setup->limit = channel->context->settings->timeouts.peer;
+    setup->settle_at = setup->limit / 2;
+    setup->tick = MIN(setup->limit / 10 + 1, TICK_MAX);
+    struct timeval tick = timeval_of(setup->tick);
     setup->timer = event_new(channel->context->base, -1, EV_PERSIST, on_tick, setup);
     channel->own_rails = copy_rails(&setup->own);
     if (!channel->own_rails || !setup->timer || event_add(setup->timer, &tick) < 0) {
