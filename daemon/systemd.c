@@ -37,7 +37,8 @@ static void notify_with_status(const char *state, const struct counters *counter
     uint64_t sent = counters->rdma_sent_bytes + counters->tcp_sent_bytes;
     uint64_t received = counters->rdma_received_bytes + counters->tcp_received_bytes;
     sd_notifyf(
-        false, "%s\nSTATUS=clients: %" PRIu64 ", tensors: %" PRIu64 ", memory: %s, sent: %s, received: %s",
+        false,
+        "%s\nSTATUS=clients: %" PRIu64 ", tensors: %" PRIu64 ", memory: %s, sent: %s, received: %s",
         state, counters->clients, counters->tensors, text_of_size(counters->memory_bytes).text,
         text_of_size(sent).text, text_of_size(received).text);
 }
