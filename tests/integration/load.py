@@ -14,6 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from harness.cluster import PATIENT, Cluster
 from harness.host import agent_host
+from harness.scenes import parked
 
 CLIENTS, PEERS, TENSORS, PARKED = 1000, 64, 1_000_000, 100_000
 BATCH, REPEATS, SIZE = 5000, 7, 64
@@ -57,17 +58,18 @@ class Load:
 
     def receive(self, reader, name, step):
         all_succeed(reader.start_receive(self.hub, name, step=step, count=BATCH), BATCH)
+        self.hub.wait_for(parked_requests=self.parked)
 
     def park_and_serve(self, name, step):
-        asked = self.readers[-1].start_receive(self.hub, name, step=step, count=BATCH)
-        self.hub.wait_for(parked_requests=self.parked + BATCH)
+        asked = parked(self.hub, self.readers[-1], name, step=step, count=BATCH)
         self.publish(name, step)
         all_succeed(asked, BATCH)
+        self.hub.wait_for(parked_requests=self.parked)
 
     def park_and_cancel(self, name, step):
-        asked = self.readers[0].start_receive(self.hub, name, step=step, count=BATCH)
-        self.hub.wait_for(parked_requests=self.parked + BATCH)
-        asked.tally(BATCH, timeout=0)
+        asked = parked(self.hub, self.readers[0], name, step=step, count=BATCH)
+        asked.tally(BATCH, timeout=0)  # frees them, and so cancels
+        self.readers[0].query("list")
         self.hub.wait_for(parked_requests=self.parked)
 
     def drop(self, name, step):

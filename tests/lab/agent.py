@@ -21,7 +21,7 @@ class Wire:
 
     def send(self, kind, number, data=b"", **fields):
         header = json.dumps({"kind": kind, "number": number, "size": len(data), **fields})
-        with self.lock:
+        with self.lock, contextlib.suppress(BrokenPipeError):  # the reading side notices the end
             self.writer.write(header.encode() + b"\n" + data)
             self.writer.flush()
 

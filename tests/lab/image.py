@@ -6,11 +6,12 @@ import re
 import shutil
 import subprocess
 import tempfile
+import zlib
 from pathlib import Path
 
 MODULES = (
     "virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay "
-    "crc32_generic rdma_rxe rdma_ucm sch_netem sch_prio cls_u32"
+    "crc32_generic rdma_rxe rdma_ucm macvlan sch_netem sch_prio cls_u32"
 ).split()
 FROM_ETC = "alternatives ld.so.cache libibverbs.d nsswitch.conf os-release login.defs".split()
 HOSTS = "127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n"
@@ -36,8 +37,6 @@ def unpack_kernel(work, destination):
     for position, module in enumerate(dict.fromkeys(re.findall(r"^insmod (\S+)", plan, re.M))):
         shutil.copy(module, kept / "modules" / f"{position:02}-{Path(module).name}")
     shutil.copy(work / "boot" / f"vmlinuz-{version}", kept / "vmlinuz")
-    (kept / "contents").write_text(" ".join(MODULES))
-    shutil.rmtree(destination, ignore_errors=True)
     kept.rename(destination)
 
 
@@ -45,11 +44,10 @@ def cached_kernel():
     """Returns a folder with vmlinuz, and modules/ named in the order they must be loaded."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensord-lab"
     cache.mkdir(parents=True, exist_ok=True)
-    kernel = cache / "kernel"
+    kernel = cache / f"kernel-{zlib.crc32(' '.join(MODULES).encode()):08x}"
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        contents = kernel / "contents"
-        if not contents.exists() or contents.read_text() != " ".join(MODULES):
+        if not kernel.exists():
             with tempfile.TemporaryDirectory(dir=cache) as work:
                 unpack_kernel(Path(work), kernel)
     return kernel
