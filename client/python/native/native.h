@@ -85,7 +85,7 @@ PyObject *native_connect(PyObject *module, PyObject *args);
 
 /* stacks.c */
 PyObject *native_stack_key(PyObject *module, PyObject *module_call);
-PyObject *connection_intern_stack(PyObject *self, PyObject *frames);
+PyObject *connection_intern_stack(PyObject *self, PyObject *list);
 
 /* formats.c */
 PyObject *native_address(PyObject *module, PyObject *buffer);

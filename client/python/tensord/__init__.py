@@ -6,12 +6,13 @@ with tensord.connect() as td:
 """
 
 from . import _native
+from ._blocks import Blocks
 from ._dtypes import RawTensor
 from ._futures import Future
-from ._places import Blocks
 from ._promise import Promise
 from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo
-from .client import Archive, Client, connect
+from ._table import Archive
+from .client import Client, connect
 from .daemon import Daemon, private_daemon
 from .errors import (
     AbortedError,

@@ -1,15 +1,13 @@
-"""The connection to this host's daemon."""
+"""Connecting, publishing and receiving."""
 
 from __future__ import annotations
 
 import json
-import operator
 import os
 import sys
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _native
 from ._broadcast import Relay
@@ -17,7 +15,6 @@ from ._dtypes import Framework
 from ._futures import (
     UNATTENDED,
     Deadline,
-    Dispatcher,
     Steps,
     blocking,
     complete,
@@ -30,23 +27,14 @@ from ._places import Snapshots, place_of, plain, wait_for
 from ._plan import Wanted
 from ._promise import Promise
 from ._reading import STARTED, Reader
-from ._refs import Info, Loan, MemoryInfo, Received, Ref, key_of, metadata_of
-from ._sites import NO_SITE, Sites, printable
+from ._refs import Info, Loan, Received, Ref, key_of, metadata_of
+from ._sites import printable
 from ._streams import StreamWriter, read_stream
-from .errors import InvalidArgumentError, as_failure
+from ._table import Table
+from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._native import Site, View
-
-
-class Archive(NamedTuple):
-    """A TorchScript archive that the daemon holds as a debug table."""
-
-    table: int
-
-    def site(self, handle: int) -> Site:
-        """For the `site` argument of a call, in place of its Python stack."""
-        return self.table, handle
 
 
 def connect(
@@ -94,48 +82,12 @@ def _receive_flags(newest: bool, wait: bool, fail_fast: bool, checksum: bool) ->
     )
 
 
-class Client:
+class Client(Table):
     """Made by `connect`. Any thread may use it; a forked child must connect again.
 
     Durations are seconds, and None means the daemon's default. Each `*_async` method takes the
     arguments of its blocking twin, and returns a `Future`.
     """
-
-    def __init__(
-        self, connection: _native.Connection, framework: Framework | None, call_sites: bool
-    ) -> None:
-        self._connection = connection
-        self._framework = framework
-        self._sites = Sites(connection)
-        self._here = self._sites.here if call_sites else lambda: NO_SITE
-        self._dispatcher = Dispatcher(connection)
-        weakref.finalize(self, self._dispatcher.stop)
-
-    def __enter__(self) -> Client:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Cancels what is in progress. Published tensors stay, and received ones stay valid."""
-        self._dispatcher.stop()
-        self._connection.close()
-        self._dispatcher.finish_watched()
-        _unpin()
-
-    @property
-    def host(self) -> str:
-        return self._connection.daemon()[0]
-
-    @property
-    def address(self) -> str:
-        """What readers on other hosts give as the peer."""
-        return self._connection.daemon()[1]
-
-    @property
-    def socket(self) -> str:
-        return self._connection.daemon()[3]
 
     # Publishing
 
@@ -206,10 +158,6 @@ class Client:
             wait_for(snapshots.copies)
         kind = _native.GROUP if isinstance(content, dict) else 0
         return content, kind | (_native.HAND_OVER if snapshots.staged else 0)
-
-    def flush(self) -> None:
-        """Sends the requests that `more` has held back."""
-        self._connection.flush()
 
     def producing(self, prefix: str, step: int = 0, *, namespace: str | None = None) -> Promise:
         """A `with` block that promises to publish under `prefix` at `step`.
@@ -456,149 +404,6 @@ class Client:
         rest = nanoseconds(timeout), None, None, None, nanoseconds(ttl)
         complete(self._connection.receive(flags, self._here(), *key, _native.RENEW, *rest))
 
-    def _choose(self, framework: Framework | None) -> str:
-        return _dtypes.choose(framework or self._framework)
-
-    # This host's table
-
-    def fail(
-        self,
-        name: str,
-        error: BaseException,
-        step: int = 0,
-        *,
-        ttl: float | None = None,
-        namespace: str | None = None,
-        site: Site | None = None,
-    ) -> None:
-        """Answers present and future readers with `error`, and the stack where it was raised."""
-        self._fail(0, (namespace, name, step), error, ttl, site)
-
-    def abort(
-        self,
-        prefix: str,
-        error: BaseException,
-        step: int = 0,
-        *,
-        ttl: float | None = None,
-        namespace: str | None = None,
-        site: Site | None = None,
-    ) -> None:
-        """`fail` for every name under `prefix`, which also frees that step's tensors."""
-        self._fail(_native.PREFIX, (namespace, prefix, step), error, ttl, site)
-
-    def _fail(
-        self,
-        flags: int,
-        key: tuple[str | None, str, int],
-        error: BaseException,
-        ttl: float | None,
-        site: Site | None,
-    ) -> None:
-        if not isinstance(error, BaseException):
-            raise TypeError(f"`error` must be an exception, not {type(error).__name__}")
-        code, message = as_failure(error)
-        site = site or self._sites.of_exception(error)
-        rest = code, printable(message), nanoseconds(ttl)
-        complete(self._connection.fail(flags | STARTED, site, *key, *rest))
-
-    def drop(self, name: str, step: int | None = 0, *, namespace: str | None = None) -> int:
-        """Removes one step of `name`, or with None every step, and says how many there were."""
-        return self._remove(_native.ALL_STEPS if step is None else 0, namespace, name, step or 0)
-
-    def clear(self, prefix: str, *, namespace: str | None = None) -> int:
-        """Forgets every tensor and failure under `prefix`, at all steps, for a restarted job."""
-        return self._remove(_native.PREFIX, namespace, prefix, 0)
-
-    def _remove(self, flags: int, namespace: str | None, name: str, step: int) -> int:
-        op = self._connection.remove(flags | STARTED, self._here(), namespace, name, step)
-        return complete(op).count()
-
-    def ls(self, prefix: str = "", *, namespace: str | None = None) -> list[dict[str, Any]]:
-        """The keys under `prefix`, as `tensorctl ls --json` has them."""
-        pages = [self._query("list", None, None, namespace, prefix)]
-        while after := pages[-1].get("next"):
-            pages.append(self._query("list", after, None, namespace, prefix))
-        return [key for page in pages for key in page["tensors"]]
-
-    def status(self) -> dict[str, Any]:
-        """What `tensorctl status --json` prints. So it is with `failures`, `waits` and `ping`."""
-        return self._query("status")
-
-    def failures(self) -> dict[str, Any]:
-        return self._query("failures")
-
-    def waits(self) -> dict[str, Any]:
-        return self._query("waits")
-
-    def ping(self, peer: str, *, timeout: float | None = None) -> dict[str, Any]:
-        return self._query("ping", peer, timeout)
-
-    def _query(
-        self,
-        topic: str,
-        argument: str | None = None,
-        timeout: float | None = None,
-        namespace: str | None = None,
-        prefix: str | None = None,
-    ) -> dict[str, Any]:
-        key = namespace, prefix, 0
-        op = self._connection.query(STARTED, NO_SITE, *key, topic, argument, nanoseconds(timeout))
-        answer: dict[str, Any] = json.loads(complete(op).json())
-        return answer
-
-    def add_archive(self, archive: str | os.PathLike[str] | bytes) -> Archive:
-        """Makes a TorchScript archive with a handle map, as a path or as bytes, a debug table."""
-        data = archive if isinstance(archive, bytes) else Path(archive).read_bytes()
-        return Archive(self._connection.add_archive(data))
-
-    # Shared memory
-
-    def empty(
-        self,
-        shape: int | Iterable[int],
-        dtype: Any = "float32",
-        *,
-        framework: Framework | None = None,
-    ) -> Any:
-        """A tensor in shared memory, which can be lent, and received into without a copy.
-
-        A dtype of PyTorch or NumPy gives that framework's tensor; a name gives the default one's.
-        """
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-        number = _dtypes.number_of(dtype)
-        if min(sizes, default=0) < 0 or not _dtypes.BITS[number]:
-            raise InvalidArgumentError(f"cannot allocate a {_dtypes.text_of(number, sizes)}")
-        if framework is None and not isinstance(dtype, str):
-            framework = "torch" if _dtypes.is_torch_dtype(dtype) else "numpy"
-        size = _dtypes.size_of(number, sizes)
-        block = self._connection.alloc(size)
-        return _dtypes.wrap(self._choose(framework), (number, sizes, size, 0), block, 0)
-
-    def share(self, module: Any) -> None:
-        """Moves the parameters and buffers of an nn.Module into shared memory, ties and all."""
-        tensors = [*module.parameters(), *module.buffers()]
-        if not all(tensor.is_cpu for tensor in tensors):
-            raise InvalidArgumentError("only a module on the CPU can move into shared memory")
-        moved: dict[object, Any] = {}
-        for tensor, identity in [(each, place_of(each).identity()) for each in tensors]:
-            if identity not in moved:
-                moved[identity] = self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
-            tensor.data = moved[identity]
-
-    def memory(self) -> MemoryInfo:
-        return MemoryInfo(*self._connection.memory())
-
-    def trim(self) -> None:
-        """Gives unused shared memory back to the system."""
-        _unpin()
-        self._connection.trim()
-
 
 def _destination(out: Any) -> View | None:
     return None if isinstance(out, Mapping) else place_of(out, writable=True).destination()
-
-
-def _unpin() -> None:
-    if cuda := sys.modules.get(f"{__package__}._cuda"):
-        cuda.unpin_all()

@@ -1,0 +1,73 @@
+"""Paged caches, as one range with an index list for each buffer."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ._places import Copy, Host, Place, place_of
+from .errors import InvalidArgumentError, OutOfRangeError
+
+if TYPE_CHECKING:
+    from ._native import Box, Range, View
+
+
+class Blocks(Place):
+    """Chosen blocks of many buffers, as in a paged KV cache: to publish, or as `out`.
+
+    The buffers have the same dtype and block shape, and dimension 0 numbers their blocks. Together
+    they are one tensor of shape `(len(buffers), len(numbers), *block_shape)`.
+    """
+
+    def __init__(self, buffers: Iterable[Any], numbers: Iterable[int]) -> None:
+        self._tensors = list(buffers)
+        self._buffers = [place_of(buffer) for buffer in self._tensors]
+        chosen = numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
+        self._numbers = np.array(list(map(operator.index, chosen)), np.int64)
+        kinds = {(buffer.dtype, buffer.shape[1:], bool(buffer.shape)) for buffer in self._buffers}
+        if len(kinds) != 1 or not self._buffers[0].shape:
+            raise InvalidArgumentError("Blocks needs buffers of one dtype and block shape")
+        self.dtype, block_shape, _ = kinds.pop()
+        self.shape = len(self._buffers), len(self._numbers), *block_shape
+        count = min(min(buffer.shape[0] for buffer in self._buffers), 1 << 32)
+        outside = self._numbers[(self._numbers < 0) | (self._numbers >= count)]
+        if outside.size:
+            raise OutOfRangeError(f"block {outside[0]} is outside a buffer of {count} blocks")
+
+    def check_writable(self) -> None:
+        if len(np.unique(self._numbers)) < len(self._numbers):
+            raise InvalidArgumentError("`out` names a block twice")
+        for tensor in self._tensors:
+            place_of(tensor, writable=True)
+
+    def view(self, shortest_run: int = 1) -> View | None:
+        indexes = self._numbers.astype(np.uint32).tobytes()
+        ranges: list[Range] = []
+        for buffer in self._buffers if 0 not in self.shape else []:
+            if not isinstance(buffer, Host) or buffer.strides[0] <= 0:
+                return None
+            length, loops = buffer.row(0).runs()
+            if loops:
+                return None
+            ranges.append((buffer.address, length, len(self._numbers), buffer.strides[0], indexes))
+        return ranges or 0, self.dtype, self.shape, self
+
+    def narrow(self, box: Box) -> Blocks:
+        buffers, numbers, *inner = box
+        narrowed = [
+            buffer.narrow(((0, buffer.shape[0]), *inner))
+            for buffer in self._buffers[slice(*buffers)]
+        ]
+        return Blocks(narrowed, self._numbers[slice(*numbers)])
+
+    def store(self, staging: Host, rows: Any = None) -> list[Copy]:
+        copies = (each.store(staging.row(i), self._numbers) for i, each in enumerate(self._buffers))
+        return list(itertools.chain.from_iterable(copies))
+
+    def load(self, staging: Host, rows: Any = None) -> list[Copy]:
+        copies = (each.load(staging.row(i), self._numbers) for i, each in enumerate(self._buffers))
+        return list(itertools.chain.from_iterable(copies))

@@ -1,0 +1,115 @@
+"""The part of a client that is its connection and its shared memory."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _dtypes, _native
+from ._dtypes import Framework
+from ._futures import (
+    Dispatcher,
+)
+from ._places import place_of
+from ._refs import MemoryInfo
+from ._sites import NO_SITE, Sites
+from .errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    pass
+
+
+Same = TypeVar("Same")
+
+
+class Session:
+    def __init__(
+        self, connection: _native.Connection, framework: Framework | None, call_sites: bool
+    ) -> None:
+        self._connection = connection
+        self._framework = framework
+        self._sites = Sites(connection)
+        self._here = self._sites.here if call_sites else lambda: NO_SITE
+        self._dispatcher = Dispatcher(connection)
+        weakref.finalize(self, self._dispatcher.stop)
+
+    def __enter__(self: Same) -> Same:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels what is in progress. Published tensors stay, and received ones stay valid."""
+        self._dispatcher.stop()
+        self._connection.close()
+        self._dispatcher.finish_watched()
+        _unpin()
+
+    @property
+    def host(self) -> str:
+        return self._connection.daemon()[0]
+
+    @property
+    def address(self) -> str:
+        """What readers on other hosts give as the peer."""
+        return self._connection.daemon()[1]
+
+    @property
+    def socket(self) -> str:
+        return self._connection.daemon()[3]
+
+    def flush(self) -> None:
+        """Sends the requests that `more` has held back."""
+        self._connection.flush()
+
+    def _choose(self, framework: Framework | None) -> str:
+        return _dtypes.choose(framework or self._framework)
+
+    def empty(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any = "float32",
+        *,
+        framework: Framework | None = None,
+    ) -> Any:
+        """A tensor in shared memory, which can be lent, and received into without a copy.
+
+        A dtype of PyTorch or NumPy gives that framework's tensor; a name gives the default one's.
+        """
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        number = _dtypes.number_of(dtype)
+        if min(sizes, default=0) < 0 or not _dtypes.BITS[number]:
+            raise InvalidArgumentError(f"cannot allocate a {_dtypes.text_of(number, sizes)}")
+        if framework is None and not isinstance(dtype, str):
+            framework = "torch" if _dtypes.is_torch_dtype(dtype) else "numpy"
+        size = _dtypes.size_of(number, sizes)
+        block = self._connection.alloc(size)
+        return _dtypes.wrap(self._choose(framework), (number, sizes, size, 0), block, 0)
+
+    def share(self, module: Any) -> None:
+        """Moves the parameters and buffers of an nn.Module into shared memory, ties and all."""
+        tensors = [*module.parameters(), *module.buffers()]
+        if not all(tensor.is_cpu for tensor in tensors):
+            raise InvalidArgumentError("only a module on the CPU can move into shared memory")
+        moved: dict[object, Any] = {}
+        for tensor, identity in [(each, place_of(each).identity()) for each in tensors]:
+            if identity not in moved:
+                moved[identity] = self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+            tensor.data = moved[identity]
+
+    def memory(self) -> MemoryInfo:
+        return MemoryInfo(*self._connection.memory())
+
+    def trim(self) -> None:
+        """Gives unused shared memory back to the system."""
+        _unpin()
+        self._connection.trim()
+
+
+def _unpin() -> None:
+    if cuda := sys.modules.get(f"{__package__}._cuda"):
+        cuda.unpin_all()
