@@ -183,13 +183,14 @@ def test_an_idle_link_closes_unless_a_request_waits_and_is_then_forgotten(local)
     b.wait_for(links_made=3, links_lost=0)
 
 
-def test_peers_that_come_once_leave_nothing(local):
+@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.long)])
+def test_peers_that_come_once_leave_nothing(local, count):
     daemon = local.daemon({"timeouts.lease": "100ms", "timeouts.peer": "60s"})
     producer = daemon.client()
     producer.publish("x", MIB, keep=True)
     daemon.wait_for(clients=2)
     before = daemon.descriptors()
-    for _ in range(4):
+    for _ in range(count):
         visitor = local.daemon()
         visitor.client().receive(daemon, "x", seed=1)
         visitor.close_clients()
