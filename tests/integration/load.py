@@ -42,7 +42,7 @@ class Load:
         self.readers = [peer.client() for peer in self.peers]
         each, before = -(-round(PARKED * share) // len(self.peers)), hub.memory()
         for number, reader in enumerate(self.readers):
-            reader.start_receive(hub, "model/never", step=number * each, count=each, timeout=3600)
+            parked(hub, reader, "model/never", step=number * each, count=each, timeout=3600)
         self.parked = each * len(self.peers)
         hub.wait_for(tensors=tensors, parked_requests=self.parked)
         self.bytes_per_request = (hub.memory() - before) / self.parked

@@ -4,7 +4,7 @@ import math
 
 import pytest
 from harness import KIB, MIB, fails, pattern
-from harness.scenes import parked
+from harness.scenes import await_parking, parked
 
 MESSAGES = ("tensor_requests_sent", "meta_data_updates_sent", "re_requests_sent", "content_writes")
 DTYPES_BY_BITS = {
@@ -190,8 +190,8 @@ def test_ten_thousand_requests_fly_both_ways_through_the_smallest_queues(cluster
         reader.start_receive(source, "x", count=count, timeout=600)
         for reader, source in zip(readers, reversed(pair))
     ]
-    for daemon in pair:
-        daemon.wait_for(600, parked_requests=count, receives=count)
+    for op, source in zip(asked, reversed(pair)):
+        await_parking(source, op, count, timeout=300)
     published = [producer.start_publish("x", size, count=count) for producer in producers]
     assert [op.tally(count, 600) for op in published] == [{"OK": count}] * 2
     assert [op.tally(count, 600, seed=1, size=size) for op in asked] == [{"OK": count}] * 2

@@ -2,22 +2,26 @@
 
 from types import SimpleNamespace
 
-from harness.checks import eventually
+from harness.checks import WAIT, eventually
 
 UNTOUCHED = 0xBAD
+
+
+def await_parking(source, op, total, timeout=WAIT):
+    """The library works only inside calls, so this keeps calling until `source` holds `total`."""
+
+    def has_arrived():
+        assert op.outcome(0) is None, op.answer
+        return source.counters()["parked_requests"] == total
+
+    eventually(has_arrived, timeout)
 
 
 def parked(source, reader, name, **options):
     """Starts a receive, and returns it once it waits at `source`."""
     before = source.counters()["parked_requests"]
     op = reader.start_receive(source, name, **options)
-
-    def has_arrived():
-        # For a cached name the daemon first asks for a buffer, which the library offers in a call.
-        assert op.outcome(0) is None, op.answer
-        return source.counters()["parked_requests"] == before + options.get("count", 1)
-
-    eventually(has_arrived)
+    await_parking(source, op, before + options.get("count", 1))
     return op
 
 
