@@ -235,12 +235,14 @@ def test_a_lost_peer(cluster, parties, name):
 
 @pytest.mark.guests
 def test_a_failed_completion_is_told_in_words(lab, parties, name):
-    a, b = lab.pair()
-    take(*(sides := parties(a, b)), "first")
+    # With the default count of 7, Soft-RoCE retries without end.
+    a, b = lab.pair({"rdma.retry_count": 2, "rdma.timeout": 18})
+    producer, reader = parties(a, b)
+    take(producer, reader, "first")
     with lab.cut(), fails("UNAVAILABLE"):
-        sides[1].receive(a, name, fail_fast=True)
+        reader.receive(a, name, fail_fast=True, timeout=30)
     assert "retry counter exceeded" in logged(b, name)
-    assert sides[1].frame in logged(b, name)
+    assert reader.frame in logged(b, name)
 
 
 def test_deep_stacks_cross_without_their_middle(pair, parties, name):
