@@ -20,6 +20,7 @@ MARKERS = {
     "lab": "needs RDMA: the lab's guests, or --hosts",
     "guests": "changes its hosts' devices or users, so never runs on --hosts",
     "root": "needs root, which it has in the lab",
+    "huge": "needs more memory than ThreadSanitizer can shadow",
     "long": "runs only with --long",
 }
 serials = itertools.count(1)
@@ -38,6 +39,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TSAN_OPTIONS", "atexit_sleep_ms=0")  # or each exit takes a second
     for marker, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
 
