@@ -247,6 +247,9 @@ static ssize_t write_tls(struct tcp_socket *socket, const struct iovec *parts, s
         if (!SSL_write_ex(socket->tls, record.data, record.size, &written))
             return tls_stopped(socket, done, error);
         done += written;
+        if (++socket->records >= TLS_RECORDS_PER_KEY &&
+            SSL_key_update(socket->tls, SSL_KEY_UPDATE_NOT_REQUESTED))
+            socket->records = 0;
         /* A record that had to wait is finished as it was, though more has been queued since. */
         if (written < record.size)
             break;

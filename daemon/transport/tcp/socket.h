@@ -12,7 +12,11 @@ struct tcp_socket {
     SSL *tls;          /* NULL: in the clear */
     bool more_follows; /* the TLS record being written is not the last of its batch */
     int last_errno;    /* of the last system call under TLS; 0 after the end of the stream */
+    uint32_t records;  /* written under the present TLS key */
 };
+
+/* AES-GCM is safe for about 2^24.5 full records under one key (RFC 8446, section 5.5). */
+#define TLS_RECORDS_PER_KEY (1U << 23)
 
 /* Applies tcp.congestion. BBR's pacing outlives a change, so call this before connecting or
  * listening. A socket works without it. */

@@ -126,6 +126,9 @@ static void shake_hands(struct tls *tls, struct tcp_socket *sockets[2])
     }
     tcp_socket_become_lane(sockets[0], true);
     tcp_socket_become_lane(sockets[1], true);
+    /* So that every lane changes its keys in mid-transfer. */
+    sockets[0]->records = TLS_RECORDS_PER_KEY - 20;
+    sockets[1]->records = TLS_RECORDS_PER_KEY - 33;
 }
 
 static void give_lane(struct rig_end *end, unsigned lane, unsigned streams,
