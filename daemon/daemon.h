@@ -13,6 +13,9 @@ struct daemon;
 struct daemon *daemon_new(struct event_base *base, struct settings *settings, int socket_fd,
                           struct error *error);
 
+/* Runs the loop until the daemon has stopped. False if the loop itself fails. */
+bool daemon_run(struct daemon *daemon);
+
 struct context *daemon_context(struct daemon *daemon);
 
 /* What `tensorctl status --json` prints. docs/cli.md has the fields. */

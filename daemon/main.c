@@ -189,7 +189,7 @@ static int serve(const struct config_source *source, struct settings *settings, 
     int code = EXIT_SUCCESS;
     if (start(&process, socket_fd, &error)) {
         announce(&process);
-        if (event_base_dispatch(process.base) < 0)
+        if (!daemon_run(process.daemon))
             code = EXIT_FAILURE;
     } else {
         log_error("cannot start: %s", error.message);

@@ -1,4 +1,4 @@
-/* What a daemon is made of, for daemon.c and status.c. */
+/* What a daemon is made of, for the files beside this one. */
 #pragma once
 
 #include "daemon/daemon.h"

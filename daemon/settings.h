@@ -112,6 +112,7 @@ struct settings {
     bool share_source; /* source text may cross to other hosts */
     char *metrics;     /* an address, or NULL */
     int64_t workers;
+    int64_t busy_poll;
 
     struct named_peer *peers;
     size_t peer_count;

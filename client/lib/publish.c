@@ -48,6 +48,7 @@ bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
     publish.user_data = bytes_to_proto(user_data);
     publish.has_checksum = (op->flags & TENSORD_CHECKSUM) != 0;
     publish.keep_last = options->keep_last;
+    publish.unhurried = (op->flags & TENSORD_MORE) != 0;
     publish.snapshot = !(op->flags & TENSORD_LEND);
 
     bool is_slow =

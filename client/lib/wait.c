@@ -169,6 +169,16 @@ tensord_wait_result client_wait(tensord_client *client, struct wait *wait, int64
     return result;
 }
 
+/* The daemon holds back its answer to a batched publish until it has more to say. */
+static void ask_for_answer(tensord_op *op)
+{
+    if (op->type->is_publish && op->flags & TENSORD_MORE && !op->has_ended &&
+        connection_is(op->client, op_epoch(op))) {
+        op->flags &= ~(uint64_t)TENSORD_MORE;
+        connection_finish(op->client, 0, STATUS_OK, NULL);
+    }
+}
+
 static tensord_wait_result wait_for(tensord_op *op, struct wait *wait, int64_t timeout)
 {
     tensord_client *client = op->client;
@@ -176,6 +186,7 @@ static tensord_wait_result wait_for(tensord_op *op, struct wait *wait, int64_t t
         return TENSORD_READY;
     wait->op = op;
     wait->is_interruptible = true;
+    ask_for_answer(op);
     tensord_wait_result result =
         wait->is_over(client, op) ? TENSORD_READY : client_wait(client, wait, timeout);
     client_leave(client);

@@ -42,6 +42,8 @@ const struct key keys[] = {
      RESTART "The host:port that serves Prometheus metrics. Empty: none."},
     {DAEMON(workers), KEY_COUNT, "4",
      RESTART "Threads for each of copying, registering memory and looking up names.", 1, 256},
+    {DAEMON(busy_poll), KEY_DURATION, "100us",
+     RELOADS "How long the daemon stays awake after a transfer, while its CPU is free. 0: not at all.", 0, SECOND},
 
     {RDMA(device), KEY_LIST, "",
      RESTART "The devices to use, each as a rail. Empty: the first with an active port.",

@@ -199,6 +199,11 @@ static void on_flush(evutil_socket_t fd, short what, void *argument)
     }
 }
 
+void client_hurry(struct client *client)
+{
+    event_active(client->flush, EV_TIMEOUT, 0);
+}
+
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
 {
     if (!client->is_connected)
@@ -210,7 +215,7 @@ void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
     if (!client->has_lost_output)
         client->has_lost_output = !has_room || !stream_queue_frame(&client->stream, &event->base);
     if (is_urgent || client->has_lost_output)
-        event_active(client->flush, EV_TIMEOUT, 0);
+        client_hurry(client);
     else if (was_empty)
         run_after(client->flush, LAZY_DELAY);
 }

@@ -35,6 +35,7 @@ struct client {
     bool is_reading;
     bool has_lost_output; /* an event could not be queued, so the connection must end */
     bool is_leaving;
+    uint64_t unhurried_id; /* the request being handled, if its Done may wait */
     LIST_ENTRY(client) link;
     struct stream stream;
     struct event *readable;
@@ -69,6 +70,7 @@ void client_disconnect(struct client *client, const char *how);
 bool client_greet(struct client *client, const Pb__Request *request, struct error *error);
 /* An event that is not urgent may wait a few milliseconds for another. */
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent);
+void client_hurry(struct client *client);
 /* Root and the daemon's own user see everyone's clients, waits and reports: for them, NULL. */
 const char *client_visible_user(const struct client *client);
 

@@ -13,7 +13,7 @@ void client_reply_with(struct client *client, uint64_t id, Pb__Done *done)
     event.id = id;
     event.kind_case = PB__EVENT__KIND_DONE;
     event.done = done;
-    client_send(client, &event, true);
+    client_send(client, &event, id != client->unhurried_id);
 }
 
 void client_reply(struct client *client, uint64_t id, const struct error *error)

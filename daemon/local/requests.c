@@ -40,7 +40,13 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .checksum = message->checksum,
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
     };
-    return request.ranges && rendezvous_publish(client->local->services.rv, call, &request, error);
+    /* In an exchange, that saves waking the client for an answer that it is not waiting for. */
+    if (message->unhurried && buffer_size(&client->stream.input))
+        client->unhurried_id = call->tag;
+    bool has_started =
+        request.ranges && rendezvous_publish(client->local->services.rv, call, &request, error);
+    client->unhurried_id = 0;
+    return has_started;
 }
 
 static struct receive_request plain_fields_of(const Pb__Receive *message)
@@ -101,6 +107,8 @@ static void offer(struct client *client, const struct call *call, const Pb__Offe
 
 static bool finish(struct client *client, const struct call *call, const Pb__Finish *message)
 {
+    if (message->target == 0)
+        client_hurry(client);
     rendezvous_finish(client->local->services.rv, &call->site, message->target,
                       message->code ? status_of_failure(message->code) : STATUS_OK,
                       bytes_from_proto(message->message));

@@ -142,6 +142,7 @@ void receive_fail(struct receive *receive, struct verdict *verdict)
     receive->verdict = verdict;
     receive->failed_phase = receive_phase(receive);
     receive->state = RECEIVE_ENDING;
+    receive->digest.is_abandoned = true;
     timer_set(rv, &receive->timer, now(rv) + rv->settings->timeouts.grace, on_grace_over);
     receive_settle(receive);
     receive_end_if_quiet(receive);

@@ -41,6 +41,7 @@ struct digest {
     struct range_walk source;
     uint64_t bytes;
     uint64_t value;
+    bool is_abandoned; /* nobody wants the value any more, so `finish` may come early */
     void (*finish)(struct digest *digest);
 };
 

@@ -90,6 +90,7 @@ static void stop(struct serve *serve, enum serve_state state)
     bool was_sending = serve->state == SERVE_MATCHED && serve->work == SERVE_WRITING;
     serve_unpark(serve);
     serve->state = state;
+    serve->digest.is_abandoned = true;
     if (was_sending)
         serve->peer->io->stop_write(serve->peer->link, &serve->outbound);
     return_claim(serve);

@@ -52,7 +52,8 @@ bool host_finish_digest(struct host *host)
     size_t chosen = below(host->digest_count);
     struct digest *digest = host->digests[chosen];
     host->digests[chosen] = host->digests[--host->digest_count];
-    compute(digest);
+    if (!digest->is_abandoned)
+        compute(digest);
     digest->finish(digest);
     return true;
 }
