@@ -66,5 +66,12 @@ for unit in systemd-udevd.service systemd-udev-trigger.service ldconfig.service 
     systemd-hwdb-update.service systemd-journal-catalog-update.service; do
     ln -s /dev/null "etc/systemd/system/$unit" # slow, and not needed here
 done
+mkdir etc/systemd/system-generators
+for generator in lib/systemd/system-generators/*; do
+    ln -s /dev/null "etc/systemd/system-generators/${generator##*/}"
+done
+for unit in lib/systemd/system/sysinit.target.wants/* dbus.socket; do
+    [ "${unit##*/}" = systemd-journald.service ] || ln -sf /dev/null "etc/systemd/system/${unit##*/}"
+done
 printf '[Service]\nEnvironment=HOME=/root\nExecStart=/serve\n' >etc/systemd/system/agent.service
 exec switch_root /new /lib/systemd/systemd --unit=agent.service
