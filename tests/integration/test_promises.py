@@ -153,6 +153,23 @@ def test_a_frozen_peer_delays_no_other(cluster, large):
     scene.receive.wait()
 
 
+def test_busy_workers_hold_up_no_cancel_and_no_small_transfer(local):
+    a, b = local.pair({"daemon.workers": 1})
+    hog, reader = a.client(), b.client()
+    # A terabyte out of one block and into another keeps the only worker busy for minutes.
+    source, target = (hog.alloc(MIB, seed=1).range(0, MIB, count=MIB, stride=0) for _ in range(2))
+    hog.publish("endless", MIB * MIB, ranges=[source], lend=True, keep=True)
+    endless = [
+        parked(a, hog, "endless", ranges=[target], checksum=checksum) for checksum in (False, True)
+    ]
+    with fails("CANCELLED"):
+        parked(a, reader, "never").cancel().wait()
+    transfer(a, b)
+    transfer(a, a)
+    assert [op.outcome(0) for op in endless] == [None, None]
+    assert [op.cancel().outcome() for op in endless] == ["CANCELLED"] * 2
+
+
 @pytest.mark.root
 def test_no_buffer_shows_another_users_bytes(cluster):
     a, b = cluster.pair({"daemon.socket_mode": "0666"})
