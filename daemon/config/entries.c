@@ -107,16 +107,32 @@ const char *entries_open_section(json_t *entries, const char *title, struct erro
         return open_namespace(entries, title + size, error);
 
     struct word word = word_of(title);
+    bool is_known = strcmp(word.text, SECTION_PEERS) == 0;
+    for (size_t i = 0; !is_known && i < key_count; i++)
+        is_known = strcmp(word.text, keys[i].section) == 0;
+    if (is_known)
+        return add_section(entries, word.text, error);
+
     struct nearest nearest = {SECTION_PEERS, NULL, distance_to(&word, SECTION_PEERS)};
     for (size_t i = 0; i < key_count; i++)
         consider(&nearest, keys[i].section, NULL, distance_to(&word, keys[i].section));
-    if (nearest.distance == 0)
-        return add_section(entries, nearest.section, error);
-
     word.text[MIN(size, WORD_MAX)] = '\0';
     consider(&nearest, "namespace NAME", NULL, distance_to(&word, "namespace"));
     error_set(error, STATUS_INVALID_ARGUMENT, "unknown section [%.100s]; did you mean [%s]?", title,
               nearest.section);
+    return NULL;
+}
+
+static const char *find_key(const char *section, const char *name)
+{
+    struct word word = word_of(name);
+    if (entries_is_namespace(section))
+        return strcmp(word.text, "users") == 0    ? "users"
+               : strcmp(word.text, "groups") == 0 ? "groups"
+                                                  : NULL;
+    for (size_t i = 0; i < key_count; i++)
+        if (strcmp(word.text, keys[i].name) == 0 && strcmp(section, keys[i].section) == 0)
+            return keys[i].name;
     return NULL;
 }
 
@@ -155,9 +171,10 @@ static const char *spell_key(const char *section, const char *name, struct error
 {
     if (strcmp(section, SECTION_PEERS) == 0)
         return check_peer_name(name, error) ? name : NULL;
+    const char *known = find_key(section, name);
+    if (known)
+        return known;
     struct nearest nearest = nearest_key(section, name);
-    if (nearest.distance == 0)
-        return nearest.name;
     if (!*section)
         error_set(error, STATUS_INVALID_ARGUMENT,
                   "\"%.100s\" comes before any section; did you mean %s in [%s]?", name,
