@@ -5,8 +5,10 @@
 
 #include <errno.h>
 #include <event2/event.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 bool device_error(struct error *error, int errno_value, const char *what, const char *device)
 {
@@ -118,13 +120,27 @@ static struct event *watch(struct device *device, int fd, event_callback_fn call
     return event;
 }
 
+/* When libibverbs cannot open the node it waits seconds for another to appear, and loses errno. */
+static bool may_open(const struct device *device, struct error *error)
+{
+    char path[sizeof(DEVICE_NODE_FOLDER) + sizeof(device->node)];
+    snprintf(path, sizeof(path), DEVICE_NODE_FOLDER "/%s", device->node);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return error_set_errno(error, errno, "cannot open %s", path);
+    close(fd);
+    return true;
+}
+
 static bool start(struct device *device, struct ibv_device *listed, struct error *error)
 {
     if (listed->transport_type != IBV_TRANSPORT_IB)
         return error_set(error, STATUS_UNAVAILABLE, "the device is neither InfiniBand nor RoCE");
+    if (!may_open(device, error))
+        return false;
     device->verbs = ibv_open_device(listed);
     if (!device->verbs)
-        return error_set_errno(error, errno, "cannot open /dev/infiniband/%s", device->node);
+        return error_set_errno(error, errno, "cannot open the device");
     int failure = ibv_query_device(device->verbs, &device->limits);
     if (failure)
         return error_set_errno(error, failure, "cannot query the device");

@@ -8,6 +8,8 @@
 #include <bsd/sys/queue.h>
 #include <infiniband/verbs.h>
 
+#define DEVICE_NODE_FOLDER "/dev/infiniband"
+
 /* The context of a queue pair and of its completion queue. No handler may detach a client. */
 struct device_client {
     const struct device_client_events *events;
@@ -27,7 +29,7 @@ struct pin;
 struct device {
     struct context *context;
     char name[IBV_SYSFS_NAME_MAX];
-    char node[IBV_SYSFS_NAME_MAX]; /* under /dev/infiniband */
+    char node[IBV_SYSFS_NAME_MAX]; /* in DEVICE_NODE_FOLDER */
     struct ibv_context *verbs;
     struct ibv_pd *domain;
     struct ibv_comp_channel *completions;

@@ -269,8 +269,11 @@ static void hand_over(struct setup *setup)
         channel->devices[i] = device_ref(setup->devices[own[i]]);
     for (size_t i = 0; i < setup->own.count; i++)
         if (!memchr(own, (int)i, channel->device_count))
-            log_warning("rail %s reaches no rail of the peer at %s, so their link goes without it",
-                        setup->own.rails[i].device, endpoint_text(channel->bulk[0]->remote).text);
+            log_warning(
+                "rail %s reaches no rail of the peer at %s, so their link goes without it: %s",
+                setup->own.rails[i].device, endpoint_text(channel->bulk[0]->remote).text,
+                setup->first_failure.status ? setup->first_failure.message
+                                            : "no probe arrived in time");
     channel->ordered = setup->ordered.lane;
     setup->ordered.lane = NULL;
 

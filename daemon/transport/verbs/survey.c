@@ -12,7 +12,6 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
-#define NODE_FOLDER "/dev/infiniband"
 /* Many links that come up together share one look at the ports. */
 #define SURVEY_LIFE (100 * MILLISECOND)
 
@@ -110,7 +109,7 @@ static void watch_nodes(struct rdma *rdma)
         event_add(rdma->node_watch, NULL);
     }
     /* The folder itself goes with the last device. */
-    inotify_add_watch(event_get_fd(rdma->node_watch), NODE_FOLDER, IN_DELETE);
+    inotify_add_watch(event_get_fd(rdma->node_watch), DEVICE_NODE_FOLDER, IN_DELETE);
 }
 
 static void open_adapter(struct rdma *rdma, struct adapter *adapter, struct ibv_device *listed)
