@@ -1,0 +1,329 @@
+"""What only RDMA has: devices, ports, rails, registrations and queues.
+
+The daemons' TCP links run over the first cable, so faults are made on the second.
+"""
+
+import contextlib
+
+import pytest
+from harness import KIB, MIB, eventually, fails, pattern
+from harness.cluster import PATIENT
+
+pytestmark = pytest.mark.guests
+
+SECOND_RAIL = {"rdma.device": "rxe1"}
+BOTH_RAILS = {"rdma.device": "rxe0,rxe1"}
+# A reader that is stopped takes only a few chunks, which holds a transfer in the middle.
+SHORT_QUEUES = {"rdma.queue_depth": 16, "rdma.chunk_size": "4K"}
+# Soft-RoCE takes a count of 7 to mean for ever.
+FEW_RETRIES = {"rdma.retry_count": 6, "rdma.timeout": 15}
+NOBODY = 65534
+
+
+def start(lab, first, second):
+    return tuple(lab.daemon({**PATIENT, **own}, on) for on, own in enumerate((first, second)))
+
+
+def link_of(daemon):
+    (peer,) = (peer for peer in daemon.status()["peers"] if peer["state"] == "up")
+    return peer
+
+
+def rails_of(daemon):
+    return sorted((rail["device"], rail["peer_device"]) for rail in link_of(daemon)["rails"])
+
+
+def packets(daemon, device, direction="rcvd"):
+    path = f"/sys/class/infiniband/{device}/ports/1/hw_counters/{direction}_pkts"
+    return int(daemon.host.read(path))
+
+
+@contextlib.contextmanager
+def changed(host, change, undo):
+    host.run(change)
+    try:
+        yield
+    finally:
+        host.run(undo)
+
+
+def port_down(host):
+    return changed(host, "ip link set eth1 down", "ip link set eth1 up")
+
+
+class Flow:
+    """One region on each side, used for transfer after transfer from `a` to `b`."""
+
+    def __init__(self, a, b, size=512 * KIB):
+        self.a, self.b, self.step = a, b, 0
+        self.producer, self.reader = a.client(), b.client()
+        self.source = self.producer.alloc(size, kind="memfd")
+        self.target = self.reader.alloc(size, kind="memfd")
+
+    def publish(self):
+        self.source.fill(self.step)
+        self.producer.publish("x", buffer=self.source, step=self.step, lend=True)
+
+    def ask(self):
+        self.step += 1
+        return self.reader.start_receive(self.a, "x", self.step, self.target, step=self.step)
+
+    def move(self):
+        receive = self.ask()
+        self.publish()
+        receive.wait()
+        self.a.wait_for(tensors=0, parked_requests=0)
+
+    @contextlib.contextmanager
+    def half_moved(self):
+        """After `move`, with SHORT_QUEUES. The transfer must succeed once the block is over."""
+        receive = self.ask()
+        self.a.wait_for(parked_requests=1)
+        sent = self.a.counters()["rdma_sent_bytes"]
+        with self.b.frozen():
+            self.publish()
+            assert 0 < self.a.counters()["rdma_sent_bytes"] - sent < self.source.size
+            yield
+        receive.wait()
+
+
+def test_the_device_carries_the_bytes_in_chunks_at_the_smaller_mtu(lab):
+    a, b = start(lab, {"rdma.chunk_size": "8K"}, {"rdma.mtu": 1024})
+    flow = Flow(a, b, MIB)
+    flow.move()
+    (rail,) = link_of(a)["rails"]
+    assert (rail["mtu"], rail["peer_mtu"], rail["path_mtu"]) == (4096, 1024, 1024)
+    assert (rail["address"], rail["peer_address"]) == (a.host.address, b.host.address)
+
+    before = packets(b, "rxe0")
+    with a.counting() as sender, b.counting() as receiver:
+        flow.move()
+    assert packets(b, "rxe0") - before >= MIB // 1024
+    assert sender["rdma_sent_bytes"] == receiver["rdma_received_bytes"] == MIB
+    assert MIB // (8 * KIB) <= sender["work_requests"] < MIB // (4 * KIB)
+    for growth in (sender, receiver):
+        assert growth["registrations"] == growth["copied_bytes"] == growth["tcp_sent_bytes"] == 0
+
+
+def test_ports_with_different_mtus_agree(lab):
+    # Soft-RoCE takes its MTU from the interface.
+    with changed(lab.hosts[1], "ip link set eth1 mtu 1500", "ip link set eth1 mtu 9000"):
+        a, b = lab.pair(SECOND_RAIL)
+        Flow(a, b, 100 * KIB).move()
+        assert [link_of(daemon)["rails"][0]["path_mtu"] for daemon in (a, b)] == [1024, 1024]
+
+
+def test_regions_are_registered_in_parts_and_pieces_cross_their_edges(lab):
+    size = 600 * KIB
+    limits = [{**BOTH_RAILS, "rdma.max_registration": limit} for limit in ("64K", "100K")]
+    a, b = start(lab, limits[0], {**limits[1], "rdma.queue_depth": 16})
+    flow = Flow(a, b, size)
+    flow.move()
+    assert a.counters()["live_registrations"] >= 2 * 10
+    assert b.counters()["live_registrations"] >= 2 * 6
+
+    # More pieces than a send queue holds, some inline and some not, in bulk and then as small ones.
+    for step, (length, count) in enumerate([(3, 9000), (1001, 300), (3, 700), (1001, 9)]):
+        places = [(7 * i) % (count + 1) for i in range(count)]
+        pieces = [flow.source.range(64 * KIB - 500, length, count=count, stride=length + 5)]
+        flow.source.fill(1)
+        flow.target.fill(2)
+        flow.producer.publish("y", length * count, ranges=pieces, lend=True, step=step)
+        into = [flow.target.range(100 * KIB - 9, length, indexes=places, stride=length + 1)]
+        flow.reader.receive(a, "y", ranges=into, step=step)
+        source, expected = pattern(1, size), bytearray(pattern(2, size))
+        for i, place in enumerate(places):
+            start_at = 64 * KIB - 500 + i * (length + 5)
+            end_at = 100 * KIB - 9 + place * (length + 1)
+            expected[end_at : end_at + length] = source[start_at : start_at + length]
+        assert flow.target.read() == expected
+
+    for daemon in (a, b):
+        daemon.close_clients()
+    for daemon in (a, b):
+        daemon.wait_for(live_registrations=0, registered_bytes=0, links_lost=0)
+
+
+def test_rails_pair_in_any_order_share_the_bytes_and_survive_a_loss(lab):
+    a, b = start(lab, {**BOTH_RAILS, **SHORT_QUEUES}, {"rdma.device": "rxe1,rxe0", **SHORT_QUEUES})
+    flow = Flow(a, b)
+    before = [packets(b, device) for device in ("rxe0", "rxe1")]
+    flow.move()
+    assert rails_of(a) == rails_of(b) == [("rxe0", "rxe0"), ("rxe1", "rxe1")]
+    for device, earlier in zip(("rxe0", "rxe1"), before, strict=True):
+        assert packets(b, device) - earlier >= 12
+
+    with contextlib.ExitStack() as faults:
+        with flow.half_moved():
+            faults.enter_context(port_down(a.host))
+            a.wait_for_log("the port is down|no longer at GID index")
+        assert rails_of(a) == [("rxe0", "rxe0")]
+        a.wait_for(queue_pairs=2, tensors=0)
+
+
+def test_two_rails_meet_one_that_reaches_only_one_of_them(lab):
+    a, b = start(lab, BOTH_RAILS, SECOND_RAIL)
+    Flow(a, b).move()
+    Flow(b, a).move()
+    assert rails_of(a) == [("rxe1", "rxe1")]
+    a.wait_for_log("rail rxe0 reaches no rail of the peer")
+    for daemon in (a, b):
+        daemon.wait_for(queue_pairs=2)
+
+
+def test_two_rails_share_one_that_reaches_both(lab):
+    # Two devices on one cable: the second sits on a macvlan.
+    only_own_arp = "/proc/sys/net/ipv4/conf/all/arp_ignore"
+    add = f"""ip link add twin link eth1 up type macvlan mode bridge
+        ip address add 198.51.100.3/24 dev twin noprefixroute
+        ip route add 198.51.100.0/24 dev twin metric 9
+        echo 1 >{only_own_arp}
+        rdma link add rxe2 type rxe netdev twin"""
+    remove = f"rdma link delete rxe2; ip link delete twin; echo 0 >{only_own_arp}"
+    with changed(lab.hosts[0], add, remove):
+        a, b = start(lab, {"rdma.device": "rxe1,rxe2"}, SECOND_RAIL)
+        Flow(a, b).move()
+        before = [packets(a, device) for device in ("rxe1", "rxe2")]
+        Flow(b, a).move()
+        assert rails_of(a) == [("rxe1", "rxe1"), ("rxe2", "rxe1")]
+        for device, earlier in zip(("rxe1", "rxe2"), before, strict=True):
+            assert packets(a, device) - earlier >= 8
+
+
+def test_rails_that_reach_nothing_say_so(lab):
+    a, b = start(lab, {"rdma.device": "rxe0", **FEW_RETRIES}, {**SECOND_RAIL, **FEW_RETRIES})
+    result = b.ctl("ping", a.address, check=False)
+    assert result.returncode == 1
+    for phrase in ("no RDMA path works", "192.0.2.1", "198.51.100.2"):
+        assert phrase in result.stderr
+
+
+def test_a_gid_that_comes_back_at_another_index_is_found(lab):
+    a, b = lab.pair({**SECOND_RAIL, **SHORT_QUEUES})
+    flow = Flow(a, b)
+    flow.move()
+    index = link_of(a)["rails"][0]["gid_index"]
+    gids = "/sys/class/infiniband/rxe1/ports/1/gids"
+    shuffle = f"""ip -4 address flush dev eth1; ip address add 203.0.113.1/24 dev eth1
+        until grep -q cb00:7101 {gids}/{index}; do sleep 0.05; done
+        ip address add 198.51.100.1/24 dev eth1"""
+    restore = "ip -4 address flush dev eth1; ip address add 198.51.100.1/24 dev eth1"
+    with contextlib.ExitStack() as faults:
+        with flow.half_moved():
+            faults.enter_context(changed(a.host, shuffle, restore))
+            a.wait_for_log(f"no longer at GID index {index}")
+        (rail,) = link_of(a)["rails"]
+        assert rail["address"] == "198.51.100.1"
+        assert rail["gid_index"] != index
+
+
+def test_auto_falls_back_when_the_device_is_removed_and_older_regions_return(lab):
+    retrying = {"daemon.transport": "auto", "timeouts.rdma_retry": "500ms", "timeouts.peer": "12s"}
+    a, b = lab.pair({**SECOND_RAIL, **SHORT_QUEUES, **retrying})
+    flow = Flow(a, b)
+    flow.move()
+    registrations = a.counters()["live_registrations"]
+    add = "rdma link add rxe1 type rxe netdev eth1; chmod a+rw /dev/infiniband/*"
+    with contextlib.ExitStack() as faults:
+        with flow.half_moved():
+            # This returns only once the daemon has closed the device.
+            faults.enter_context(changed(a.host, "rdma link delete rxe1", add))
+            a.wait_for_log("rxe1 was removed")
+        assert link_of(b)["transport"] == "tcp"
+        assert "rdma.device" in link_of(b)["fallback_reason"]
+        a.wait_for(live_registrations=0, queue_pairs=0, tensors=0)
+
+    def moves_by_rdma():
+        with b.counting() as growth:
+            flow.move()
+        return growth["rdma_received_bytes"] >= flow.source.size
+
+    eventually(moves_by_rdma)
+    assert a.counters()["live_registrations"] == registrations
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (FEW_RETRIES, "transport retry counter exceeded"),
+        ({"timeouts.peer": "5s"}, "the path has stalled"),
+    ],
+    ids=["retries-run-out", "adapter-never-gives-up"],
+)
+def test_a_rail_that_dies_in_silence_is_noticed_while_keep_alives_pass(lab, settings, cause):
+    a, b = lab.pair({**BOTH_RAILS, **settings})
+    flow = Flow(a, b, 200 * KIB)
+    flow.move()
+    neighbour = "198.51.100.2 dev eth1"
+    misdirect = f"ip neighbour replace {neighbour} lladdr 02:00:00:00:ff:ff"
+    with changed(a.host, misdirect, f"ip neighbour del {neighbour}"):
+        flow.move()
+        a.wait_for_log(f"RDMA from rxe1 .*{cause}")
+        assert rails_of(a) == [("rxe0", "rxe0")]
+
+
+def test_the_locked_memory_limit_fails_one_transfer_and_is_named(lab):
+    limited = {"user": NOBODY, "wrapper": ["prlimit", f"--memlock={2 * MIB}"]}
+    a, b = lab.daemon(PATIENT, 0), lab.daemon(PATIENT, 1, **limited)
+    small, large = Flow(a, b, 64 * KIB), Flow(a, b, 4 * MIB)
+    receive = large.ask()
+    large.publish()
+    with fails("RESOURCE_EXHAUSTED", "register", "locked-memory limit is 2", "LimitMEMLOCK"):
+        receive.wait()
+    large.producer.remove("x", step=1)
+    small.move()
+
+    large.reader.publish("back", buffer=large.target, lend=True)
+    with fails("RESOURCE_EXHAUSTED", "locked-memory limit is 2"):
+        large.producer.receive(b, "back", into=large.source)
+    b.wait_for(links_lost=0, tensors=1)
+
+    checks = b.client().query("doctor")["checks"]
+    (failed,) = (check for check in checks if not check["ok"])
+    assert failed["check"] == "locked memory"
+    assert "LimitMEMLOCK" in failed["remedy"]
+
+
+def test_status_and_doctor_explain_ports_that_are_not_used(lab):
+    def complaints(daemon):
+        checks = daemon.client().query("doctor")["checks"]
+        return {check["check"]: check["detail"] for check in checks if not check["ok"]}
+
+    plain = lab.daemon()
+    first, second = plain.status()["ports"]
+    assert (first["device"], first["used"], first["address"]) == ("rxe0", True, "192.0.2.1")
+    assert (second["device"], second["used"]) == ("rxe1", False)
+    assert "rdma.device" in second["reason"]
+    assert complaints(plain) == {}
+
+    auto = {"daemon.transport": "auto"}
+    wrong = lab.daemon({**auto, "rdma.device": "rxe1,mlx5_7", "rdma.gid_index": 9})
+    found = complaints(wrong)
+    assert "mlx5_7" in found["device"]
+    assert "rdma.gid_index 9" in found["address"]
+    with port_down(wrong.host):
+        assert "rxe1 port 1 is down" in complaints(wrong)["port"]
+    with changed(plain.host, "chmod o-rw /dev/infiniband/*", "chmod o+rw /dev/infiniband/*"):
+        assert "/dev/infiniband/uverbs" in complaints(lab.daemon(auto, user=NOBODY))["permissions"]
+
+
+def test_many_peers_bursting_at_a_stopped_daemon_overrun_nothing(lab):
+    count, size = 300, 500  # more writes than a lane has receives
+    target = lab.daemon(PATIENT)
+    senders = [lab.daemon(PATIENT, on=1) for _ in range(3)]
+    reader, producers = target.client(), [sender.client() for sender in senders]
+    receives = []
+    for sender, producer in zip(senders, producers, strict=True):
+        producer.publish("x", size, step=-1)
+        reader.receive(sender, "x", step=-1)
+        receives.append(reader.start_receive(sender, "x", count=count))
+    for sender in senders:
+        sender.wait_for(parked_requests=count)
+    with target.frozen():
+        for producer in producers:
+            assert producer.start_publish("x", size, count=count).tally(count) == {"OK": count}
+        for sender in senders:
+            assert 200 * size < sender.counters()["rdma_sent_bytes"] < count * size
+    for receive in receives:
+        assert receive.tally(count, seed=1, size=size) == {"OK": count}
+    target.wait_for(links_made=len(senders), links_lost=0)
