@@ -16,9 +16,9 @@
 #include <stdlib.h>
 
 #define TICK_MAX (250 * MILLISECOND)
-/* Once one path works, the others get this long, and a few times as long as that one took. Some
- * devices never give up on a probe. */
-#define WAIT_FOR_MORE_RAILS SECOND
+/* Once one path works, the others get this long, and a few times as long as that one took. The
+ * kernel may take a second to find a neighbour, and some devices never give up on a probe. */
+#define WAIT_FOR_MORE_RAILS (2 * SECOND)
 
 struct attempt {
     struct lane *lane;
@@ -234,8 +234,15 @@ void setup_on_opened(struct setup *setup, struct lane *lane)
         lane_connect(lane, &attempt->remote);
 }
 
+static void log_step(const struct lane *lane, const char *step)
+{
+    log_debug("the %s lane from %s to %s %s", lane->ordered ? "ordered" : "bulk",
+              lane->local.rail->device, endpoint_text(lane->remote).text, step);
+}
+
 void setup_on_connected(struct setup *setup, struct lane *lane)
 {
+    log_step(lane, "is connected");
     if (setup->leads)
         lane_probe(lane);
     else
@@ -286,6 +293,7 @@ static void hand_over(struct setup *setup)
 
 void setup_on_probed(struct setup *setup, struct lane *lane)
 {
+    log_step(lane, "has received its probe");
     if (!setup->leads)
         lane_probe(lane);
     if (!lane_is_live(lane))
