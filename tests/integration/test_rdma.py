@@ -171,6 +171,25 @@ def test_two_rails_meet_one_that_reaches_only_one_of_them(lab):
         daemon.wait_for(queue_pairs=2)
 
 
+def test_two_rails_share_one_that_reaches_both(lab):
+    # Two devices on one cable: the second sits on a macvlan.
+    only_own_arp = "/proc/sys/net/ipv4/conf/all/arp_ignore"
+    add = f"""ip link add twin link eth1 up type macvlan mode bridge
+        ip address add 198.51.100.3/24 dev twin noprefixroute
+        ip route add 198.51.100.0/24 dev twin metric 9
+        echo 1 >{only_own_arp}
+        rdma link add rxe2 type rxe netdev twin"""
+    remove = f"rdma link delete rxe2; ip link delete twin; echo 0 >{only_own_arp}"
+    with changed(lab.hosts[0], add, remove):
+        a, b = start(lab, {"rdma.device": "rxe1,rxe2"}, SECOND_RAIL)
+        Flow(a, b).move()
+        before = [packets(a, device) for device in ("rxe1", "rxe2")]
+        Flow(b, a).move()
+        assert rails_of(a) == [("rxe1", "rxe1"), ("rxe2", "rxe1")]
+        for device, earlier in zip(("rxe1", "rxe2"), before, strict=True):
+            assert packets(a, device) - earlier >= 8
+
+
 def test_rails_that_reach_nothing_say_so(lab):
     a, b = start(lab, {"rdma.device": "rxe0", **FEW_RETRIES}, {**SECOND_RAIL, **FEW_RETRIES})
     result = b.ctl("ping", a.address, check=False)

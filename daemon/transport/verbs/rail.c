@@ -10,8 +10,8 @@
 /* A window lasts this long on the wire: enough to cover a wake-up of the loop, and little for
  * another tensor to wait behind. */
 #define WINDOW_NANOSECONDS 160000
-#define WINDOW_MIN (64 * KIB)
-#define CHOSEN_CHUNK_MIN (32 * KIB)
+#define WINDOW_MIN (256 * KIB)
+#define CHOSEN_CHUNK_MIN (128 * KIB)
 #define CHOSEN_CHUNK_MAX MIB
 
 /* Later is better. Only addresses of one kind can talk to each other. */

@@ -256,7 +256,7 @@ START_TEST(pacing_follows_the_speed_and_the_ports_limit)
     struct pacing pacing = rail_pacing(&fast, &fast, &settings);
     ck_assert(pacing.window == 8 * MIB && pacing.chunk == MIB);
     pacing = rail_pacing(&slow, &fast, &settings);
-    ck_assert(pacing.window == 64 * KIB && pacing.chunk == 32 * KIB);
+    ck_assert(pacing.window == 256 * KIB && pacing.chunk == 128 * KIB);
     settings.chunk_size = 8 * GIB;
     ck_assert_uint_eq(rail_pacing(&fast, &slow, &settings).chunk, 8 * MIB);
     ck_assert_uint_eq(rail_pacing(&fast, &fast, &settings).chunk, GIB);
