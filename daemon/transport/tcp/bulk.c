@@ -250,6 +250,12 @@ void bulk_post(struct tcp_channel *tcp)
     }
 }
 
+void bulk_make_way(struct tcp_channel *tcp)
+{
+    for (unsigned i = 0; tcp->bulk && i < tcp->bulk->lane_count; i++)
+        pump_be_gentle(tcp->bulk->lanes[i].pump);
+}
+
 void bulk_wake(struct tcp_channel *tcp)
 {
     if (!tcp->bulk || !tcp->bulk->must_wake)

@@ -58,6 +58,7 @@ static void read_body(struct tcp_channel *tcp, struct bytes *input)
     reading->header_filled = 0;
     reading->body_done = 0;
     if (frame->type == FRAME_CONTENT) {
+        bulk_make_way(tcp);
         tcp->context->counters.tcp_received_bytes += frame->size;
         tcp->context->counters.copied_bytes += frame->size;
         tcp->channel.events->content(tcp->channel.owner, frame->index, frame->size);

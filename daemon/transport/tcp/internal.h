@@ -78,6 +78,9 @@ bool bulk_add_lane(struct tcp_channel *tcp, unsigned number, struct tcp_socket *
 /* Hands chunks to the lanes that have room, and queues their frames. */
 void bulk_post(struct tcp_channel *tcp);
 
+/* For each small tensor, in either direction. */
+void bulk_make_way(struct tcp_channel *tcp);
+
 /* Lets the threads see what they were given. */
 void bulk_wake(struct tcp_channel *tcp);
 

@@ -58,6 +58,7 @@ static void copy_small(struct tcp_channel *tcp, struct outbound *outbound)
     struct range_walk source = walk_of_outbound(outbound);
     content_gather(&source, 0, room, outbound->bytes);
     outbound->posted = outbound->bytes;
+    bulk_make_way(tcp);
     tcp->context->counters.tcp_sent_bytes += outbound->bytes;
     tcp->context->counters.copied_bytes += outbound->bytes;
     if (!tcp->small_copied.first)

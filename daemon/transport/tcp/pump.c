@@ -7,7 +7,9 @@
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
@@ -16,6 +18,10 @@
 
 /* The most that one step moves, which bounds the wait of the other direction and of a stop. */
 #define STEP_MAX MIB
+/* While small tensors are moving too, it takes short steps and offers its CPU after each. That
+ * costs a quarter of the bandwidth, so it ends soon after they do. */
+#define GENTLE_STEP (256 * KIB)
+#define GENTLE_STEPS 8
 /* A lent piece this large gets a system call of its own. */
 #define LARGE_PIECE (128 * KIB)
 /* Pieces that are smaller than this, on average, are cheaper to copy than to lend. */
@@ -35,6 +41,7 @@ struct pump {
     int wake_fd;
     pthread_t thread;
     bool has_thread;
+    atomic_bool has_company;
 
     /* Over everything below. A stretch that is queued and unfinished is the thread's own. */
     pthread_mutex_t lock;
@@ -52,7 +59,13 @@ struct shift {
     struct stretch *current[2];
     struct conduit conduit;
     struct error error;
+    unsigned gentle_steps;
 };
+
+static uint64_t step_size(const struct shift *shift)
+{
+    return shift->gentle_steps ? GENTLE_STEP : STEP_MAX;
+}
 
 struct parts {
     size_t count;
@@ -62,9 +75,9 @@ struct parts {
 };
 
 /* The next step's worth of the stretch, in which a large lent piece stands alone. */
-static void list_parts(struct stretch *stretch, struct parts *parts)
+static void list_parts(struct stretch *stretch, uint64_t limit, struct parts *parts)
 {
-    uint64_t size = MIN(stretch->size, STEP_MAX);
+    uint64_t size = MIN(stretch->size, limit);
     parts->count = parts->bytes = 0;
     while (parts->bytes < size && parts->count < IOV_MAX) {
         struct piece piece =
@@ -86,7 +99,7 @@ static ssize_t send_some(struct pump *pump, struct shift *shift, struct stretch 
     if (shift->conduit.held)
         return conduit_drain(&shift->conduit, pump->socket, &shift->error);
     struct parts parts;
-    list_parts(stretch, &parts);
+    list_parts(stretch, step_size(shift), &parts);
     if (stretch->is_lent && parts.count == 1) {
         const struct memory *memory = parts.first.memory;
         return tcp_socket_lend(pump->socket, memory->fd, parts.first.offset, parts.bytes,
@@ -101,7 +114,7 @@ static ssize_t send_some(struct pump *pump, struct shift *shift, struct stretch 
 static ssize_t receive_some(struct pump *pump, struct shift *shift, struct stretch *stretch)
 {
     struct parts parts;
-    list_parts(stretch, &parts);
+    list_parts(stretch, step_size(shift), &parts);
     return tcp_socket_read(pump->socket, parts.items, parts.count, &shift->error);
 }
 
@@ -162,6 +175,16 @@ static void give_up(struct pump *pump, const struct error *error)
     eventfd_write(pump->notify_fd, 1);
 }
 
+static void make_way(struct pump *pump, struct shift *shift)
+{
+    if (atomic_exchange_explicit(&pump->has_company, false, memory_order_relaxed))
+        shift->gentle_steps = GENTLE_STEPS;
+    if (shift->gentle_steps) {
+        shift->gentle_steps--;
+        sched_yield();
+    }
+}
+
 static void *run(void *argument)
 {
     struct pump *pump = argument;
@@ -187,6 +210,8 @@ static void *run(void *argument)
             break;
         }
         is_stuck = sent == 0 && received == 0;
+        if (!is_stuck)
+            make_way(pump, &shift);
     }
     conduit_close(&shift.conduit);
     return NULL;
@@ -242,6 +267,11 @@ void pump_queue(struct pump *pump, enum direction direction, const struct stretc
     pump->has_news |= flow->queued == flow->finished;
     flow->ring[flow->queued++ % PUMP_DEPTH] = *stretch;
     pthread_mutex_unlock(&pump->lock);
+}
+
+void pump_be_gentle(struct pump *pump)
+{
+    atomic_store_explicit(&pump->has_company, true, memory_order_relaxed);
 }
 
 void pump_wake(struct pump *pump)

@@ -41,6 +41,9 @@ bool pump_has_socket(const struct pump *pump);
 void pump_queue(struct pump *pump, enum direction direction, const struct stretch *stretch);
 void pump_wake(struct pump *pump);
 
+/* Tells it that a small tensor is moving, which should not have to wait for a CPU. */
+void pump_be_gentle(struct pump *pump);
+
 /* False if the pump has failed. While fewer than `awaited_out` chunks have gone out, those raise
  * `notify_fd` too. */
 bool pump_poll(struct pump *pump, uint64_t awaited_out, struct pump_progress *progress,
