@@ -15,7 +15,7 @@
 #define OUTPUT_PAUSE (4 * MIB)
 #define REQUESTS_PER_TURN 512
 #define UNPACK_BUDGET (8 * FRAME_MAX)
-#define LAZY_DELAY (4 * MILLISECOND)
+#define LAZY_DELAY (10 * MILLISECOND)
 #define RETRY_DELAY (20 * MILLISECOND)
 
 #define HUNG_UP "exited or closed its connection"
