@@ -13,7 +13,7 @@ $(BUILD)/driver: $(call objects,$(call sources,tests/integration/driver)) $(BUIL
 tested-programs: $(TESTED_PROGRAMS)
 
 integration: tested-programs
-	@$(INTEGRATION) -m 'not lab$(if $(filter tsan,$(VARIANT)), and not huge)' $(PYTEST_FLAGS)
+	@$(INTEGRATION) -m 'not lab$(if $(filter tsan,$(VARIANT)), and not no_tsan)' $(PYTEST_FLAGS)
 
 integration-asan integration-tsan: integration-%:
 	@$(MAKE) VARIANT=$* integration

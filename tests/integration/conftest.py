@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ MARKERS = {
     "lab": "needs RDMA: the lab's guests, or --hosts",
     "guests": "changes its hosts' devices or users, so never runs on --hosts",
     "root": "needs root, which it has in the lab",
-    "huge": "needs more memory than ThreadSanitizer can shadow",
+    "no_tsan": "needs more memory than ThreadSanitizer shadows, or a signal that it holds back",
     "long": "runs only with --long",
 }
 serials = itertools.count(1)
@@ -215,3 +216,12 @@ def large(transport):
 def name():
     """A tensor name that no daemon's metadata cache has seen."""
     return f"tensor{next(serials)}"
+
+
+@pytest.fixture(autouse=True)
+def end_a_hang(request):
+    """For the waits that have no limit of their own."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test hangs"))
+    signal.alarm(0 if request.node.get_closest_marker("long") else 400)
+    yield
+    signal.alarm(0)

@@ -246,6 +246,7 @@ def test_a_full_disk_loses_nothing(daemon, tmp_path, name, output):
     assert contents(tmp_path / "out") == contents(folder)
 
 
+@pytest.mark.no_tsan
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_loses_nothing(tcp_pair, tmp_path, name, number):
     a, b = tcp_pair

@@ -223,7 +223,7 @@ def test_the_steady_state_has_no_copy_and_no_registration(cluster):
 @pytest.mark.parametrize(
     "transport", ["tcp", pytest.param("rdma", marks=[pytest.mark.lab, pytest.mark.long])]
 )
-@pytest.mark.huge
+@pytest.mark.no_tsan
 def test_a_tensor_above_4_gib_arrives_whole(cluster):
     size = (4 << 30) + 4099
     a, b = cluster.pair({"tcp.encrypt": False})
