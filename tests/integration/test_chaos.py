@@ -203,7 +203,8 @@ class Chaos:
         for daemons in (self.daemons, reversed(self.daemons)):
             transfer(*daemons, size=2 * MIB)
         for daemon in self.daemons:
-            daemon.wait_for(clients=1, regions=0, tensors=0, parked_requests=0)
+            # A reader's debug table stays until its SETTLE is acknowledged.
+            daemon.wait_for(clients=1, regions=0, tensors=0, parked_requests=0, debug_table_bytes=0)
         held = []
         for daemon in self.daemons:
             with daemon.probe() as client:
@@ -213,6 +214,12 @@ class Chaos:
             assert counters["bookkeeping_bytes"] < 6 * KIB
             held[-1].update({gauge: counters[gauge] for gauge in GAUGES})
         return held
+
+    def steady_holdings(self):
+        first = self.holdings()
+        for now, then in zip(self.holdings(), first):
+            assert now == then
+        return first
 
     def dismiss(self):
         for actor in self.actors:
@@ -225,7 +232,7 @@ class Chaos:
 def run_chaos(cluster, seed, faults):
     chaos = Chaos(cluster, seed)
     survivor = chaos.daemons[0]
-    start = eventually(lambda: (first := chaos.holdings()) == chaos.holdings() and first)
+    start = eventually(chaos.steady_holdings)
     heap, rounds = survivor.memory(), 0
     while chaos.struck.total() < faults:
         chaos.round(FAULTS[rounds % len(FAULTS)])

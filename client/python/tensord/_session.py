@@ -6,21 +6,15 @@ import operator
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from . import _dtypes, _native
 from ._dtypes import Framework
-from ._futures import (
-    Dispatcher,
-)
+from ._futures import Dispatcher
 from ._places import place_of
 from ._refs import MemoryInfo
 from ._sites import NO_SITE, Sites
 from .errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    pass
-
 
 Same = TypeVar("Same")
 
