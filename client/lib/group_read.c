@@ -123,7 +123,7 @@ static bool place_part(tensord_op *op, const struct tensord_part *wanted, struct
         return layout_add_space(layout, bytes, GROUP_ALIGNMENT, error);
     }
     return layout_add(layout, op->client, wanted->data, bytes, wanted->ranges, wanted->range_count,
-                      PLACE_EITHER, error) &&
+                      PLACE_DESTINATION, error) &&
            (layout->bytes - before == bytes ||
             error_set(error, STATUS_INVALID_ARGUMENT,
                       "it has %" PRIu64 " bytes, and its destination %" PRIu64, bytes,

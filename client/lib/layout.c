@@ -3,6 +3,7 @@
 #include "client/lib/client.h"
 #include "common/ranges.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* Sets a true count, and finds the bytes in all and the offsets that the pieces lie between. */
@@ -32,6 +33,33 @@ static bool measure(struct tensord_range *range, uint64_t *bytes, uint64_t *low,
         return error_set(error, STATUS_OUT_OF_RANGE, "a range's offsets overflow");
     *low = range->offset + first * range->stride;
     return true;
+}
+
+/* Lanes are not ordered against each other, so bytes that are written twice could end up as either.
+ */
+static bool check_apart(const struct tensord_range *range, uint64_t low, uint64_t high,
+                        struct error *error)
+{
+    if (range->count < 2)
+        return true;
+    if (range->stride < range->length)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "the destination's pieces overlap: they have %" PRIu64
+                         " bytes and a stride of %" PRIu64,
+                         range->length, range->stride);
+    if (!range->indexes)
+        return true;
+    uint64_t first = (low - range->offset) / range->stride;
+    uint8_t *seen = calloc((high - low) / range->stride / NBBY + 1, 1);
+    if (!seen)
+        return error_no_memory(error);
+    uint64_t i = 0;
+    for (; i < range->count && isclr(seen, range->indexes[i] - first); i++)
+        setbit(seen, range->indexes[i] - first);
+    free(seen);
+    return i == range->count ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "the destination has index %" PRIu32 " twice",
+                     range->indexes[i]);
 }
 
 static bool append(struct layout *layout, struct segment segment, struct error *error)
@@ -97,13 +125,15 @@ static bool add_range(struct layout *layout, tensord_client *client, struct tens
         return error_set(error, STATUS_OUT_OF_RANGE,
                          "a range goes past the end of its block of %zu bytes",
                          segment.block->size);
+    if (placement == PLACE_DESTINATION && !check_apart(&range, low, high, error))
+        return false;
     if (!segment.block && placement == PLACE_SHARED)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "only this client's shared memory can be lent: allocate or attach it, or "
                          "publish a copy");
     if (!segment.block || placement == PLACE_STAGED) {
         segment.block = NULL;
-        return append_staged(layout, segment, placement == PLACE_EITHER, error);
+        return append_staged(layout, segment, placement == PLACE_DESTINATION, error);
     }
     if (!append(layout, segment, error))
         return false;

@@ -29,8 +29,8 @@ struct layout {
 
 enum placement {
     PLACE_STAGED,
-    PLACE_SHARED, /* or fail */
-    PLACE_EITHER,
+    PLACE_SHARED,      /* or fail */
+    PLACE_DESTINATION, /* in place if it is shared, and otherwise staged */
 };
 
 /* Adds the caller's memory: `ranges` if that is not NULL, and otherwise `bytes` at `data`. */

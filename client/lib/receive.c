@@ -118,7 +118,7 @@ static bool start_tensor(tensord_op *op, const struct tensord_receive_options *o
     op->reading->data = options->data;
     if (has_destination &&
         !(layout_add(&op->layout, op->client, options->data, room, options->ranges,
-                     options->range_count, PLACE_EITHER, error) &&
+                     options->range_count, PLACE_DESTINATION, error) &&
           layout_allocate(&op->layout, op->client, error)))
         return false;
     if (allocates && !options->selection)

@@ -183,7 +183,7 @@ void tensord_memory_info(tensord_client *client, struct tensord_memory_info *inf
 /* `count` pieces of `length` bytes. Piece i is at base + offset + stride * i, or with `indexes` at
  * base + offset + stride * indexes[i]. Without `indexes`, a count of 0 means 1. A list's pieces,
  * one after another, are the tensor's bytes. In a selection `base` is NULL, and offsets are in the
- * published bytes. */
+ * published bytes. A destination's pieces must not overlap: within one range that is refused. */
 struct tensord_range {
     void *base;
     uint64_t offset;

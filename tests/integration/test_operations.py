@@ -299,6 +299,18 @@ def test_ranges_gather_select_and_scatter(source, producer, reader):
     assert_absent(reader, source, "x")
 
 
+def test_a_destination_that_overlaps_itself_is_refused(daemon):
+    client = daemon.client()
+    client.publish("x", 60, seed=1)
+    buffer = client.alloc(2000)
+    with fails("INVALID_ARGUMENT", "index 9 twice"):
+        client.receive(daemon, "x", ranges=[buffer.range(7, 20, stride=20, indexes=[9, 73, 9])])
+    with fails("INVALID_ARGUMENT", "overlap", "stride of 19"):
+        client.receive(daemon, "x", ranges=[buffer.range(0, 20, count=3, stride=19)])
+    client.receive(daemon, "x", ranges=[buffer.range(7, 20, stride=20, indexes=[9, 73, 10])])
+    assert buffer.read()[7 + 73 * 20 :][:20] == pattern(1, 60)[20:40]
+
+
 def test_a_mapping_delays_the_release_even_past_a_drop(daemon):
     producer, reader = daemon.client(), daemon.client()
     publish = producer.publish("x", buffer=producer.alloc(MIB, seed=1), lend=True)

@@ -124,7 +124,7 @@ def test_regions_are_registered_in_parts_and_pieces_cross_their_edges(lab):
 
     # More pieces than a send queue holds, some inline and some not, in bulk and then as small ones.
     for step, (length, count) in enumerate([(3, 9000), (1001, 300), (3, 700), (1001, 9)]):
-        places = [(7 * i) % (count + 1) for i in range(count)]
+        places = [(11 * i) % (count + 1) for i in range(count)]
         pieces = [flow.source.range(64 * KIB - 500, length, count=count, stride=length + 5)]
         flow.source.fill(1)
         flow.target.fill(2)

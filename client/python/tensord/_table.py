@@ -8,10 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _native
-from ._futures import (
-    complete,
-    nanoseconds,
-)
+from ._futures import complete, nanoseconds
 from ._reading import STARTED
 from ._session import Session
 from ._sites import NO_SITE, printable
