@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent
 
 
 class BuildWithMake(build_ext):
-    def build_extension(self, extension):
+    def build_extension(self, extension: Extension) -> None:
         build = os.environ.get("TENSORD_BUILD", "build")
         command = ["make", f"BUILD={build}", "VARIANT=", f"PYTHON={sys.executable}", "python"]
         if subprocess.run(command, cwd=ROOT, check=False).returncode != 0:

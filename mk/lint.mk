@@ -4,7 +4,7 @@ source_files = $(sort $(shell find $(SOURCE_FOLDERS) -name '$(1)' -not -path '*/
 C_FILES = $(call source_files,*.[ch])
 SCRIPTS = $(call source_files,*.sh) $(wildcard .ci/run mk/*.sh debian/*.postinst debian/*.postrm) \
 	$(wildcard completion/*.bash)
-FILES ?= $(call sources,common daemon client)
+FILES ?= $(C_FILES)
 
 .PHONY: lint format lint-format lint-shell lint-types tidy
 lint: lint-format lint-shell lint-types tidy
@@ -22,6 +22,9 @@ lint-types:
 	@$(PYTHON) -m mypy --cache-dir $(BUILD)/mypy
 
 tidy: $(patsubst %.c,$(BUILD)/%.tidy,$(filter %.c,$(FILES)))
+
+# They include the header by its installed name.
+$(BUILD)/examples/%: ALL_CPPFLAGS += -Iclient/lib
 
 # The object stands for the headers that the file includes.
 $(BUILD)/%.tidy: %.c $(BUILD)/%.o .clang-tidy

@@ -5,7 +5,7 @@ PYTHON_FILES := $(patsubst client/python/%,$(BUILD)/python/%,\
 	$(wildcard $(addprefix client/python/tensord/,*.py *.pyi py.typed)))
 PYTHON_TEST = PYTHONPATH=$(abspath $(BUILD)/python) TENSORD_BUILD=$(BUILD)
 
-.PHONY: python wheel test-python test-python-conda test-python-rdma
+.PHONY: python wheel test-python test-python-asan test-python-conda test-python-rdma
 
 python: $(PYTHON_FILES) $(addprefix $(PYTHON_PACKAGE)/,_native.abi3.so bin/tensord bin/tensorctl)
 
@@ -29,6 +29,18 @@ wheel: python
 
 test-python: python
 	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not rdma'
+
+# The interpreter was not built with the sanitizer, and does not free everything at exit.
+ifeq ($(VARIANT),asan)
+test-python-asan: python
+	$(PYTHON_TEST) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(PYTHON) -m pytest tests/python -m 'not conda and not rdma' --capture=sys \
+		--ignore tests/python/test_install.py --ignore tests/python/test_examples.py
+else
+test-python-asan:
+	@$(MAKE) VARIANT=asan $@
+endif
 
 # The same module, on conda-forge's Python and current PyTorch, with Ray and safetensors.
 test-python-conda: python

@@ -17,24 +17,24 @@ from tensord.daemon import program
 READERS, WIDTH = 8, 128
 
 
-def tensorctl(daemon, *arguments):
+def tensorctl(daemon: tensord.Daemon, *arguments: str | Path) -> None:
     subprocess.run([program("tensorctl"), "--socket", daemon.socket, *arguments], check=True)
 
 
-def save_checkpoint(daemon, model, path):
+def save_checkpoint(daemon: tensord.Daemon, model: Transformer, path: Path) -> None:
     """What safetensors.torch.save_file would do."""
     with daemon.connect() as td:
         td.publish("to-disk", model.state_dict())
     tensorctl(daemon, "get", "local", "to-disk", "-o", path)
 
 
-def load(daemon, source, hosts):
+def load(daemon: tensord.Daemon, source: str, hosts: list[str]) -> object:
     """What the job on each host does."""
     with daemon.connect() as td:
         return td.receive_broadcast(source, "checkpoint", hosts=hosts)
 
 
-def main(stack):
+def main(stack: contextlib.ExitStack) -> None:
     source, *readers = (stack.enter_context(tensord.private_daemon()) for _ in range(1 + READERS))
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.safetensors")
     original = Transformer(WIDTH, seed=1)

@@ -23,29 +23,29 @@ PROMPTS = {
 }
 
 
-def blocks_for(tokens):
+def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
 class Pool:
     """Keys and values of every layer, in shared memory, and the blocks that are free."""
 
-    def __init__(self, td, blocks):
+    def __init__(self, td: tensord.Client, blocks: int) -> None:
         shape = blocks, BLOCK_TOKENS, HEADS, WIDTH // HEADS
         self.layers = [[td.empty(shape).zero_() for _ in "kv"] for _ in range(LAYERS)]
         self.free = random.Random(blocks).sample(range(blocks), blocks)
 
-    def take(self, tokens):
+    def take(self, tokens: int) -> list[int]:
         return [self.free.pop() for _ in range(blocks_for(tokens))]
 
 
 class Cache:
     """One request's part of one layer, which holds `length` tokens."""
 
-    def __init__(self, buffers, table, length):
+    def __init__(self, buffers: list[torch.Tensor], table: list[int], length: int) -> None:
         self.buffers, self.table, self.length = buffers, torch.tensor(table), length
 
-    def extend(self, keys, values):
+    def extend(self, keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
         start, self.length = self.length, self.length + len(keys)
         positions = torch.arange(start, self.length)
         blocks = self.table[positions.div(BLOCK_TOKENS, rounding_mode="floor")]
@@ -54,7 +54,7 @@ class Cache:
         return [buffer[self.table].flatten(0, 1)[: self.length] for buffer in self.buffers]
 
 
-def prefill(td, model, timeout):
+def prefill(td: tensord.Client, model: Transformer, timeout: float) -> None:
     pool = Pool(td, max(blocks_for(len(prompt)) for prompt in PROMPTS.values()))
     td.clear("kv/")
     for request, prompt in PROMPTS.items():
@@ -74,7 +74,9 @@ def prefill(td, model, timeout):
         print(f"prefill: {request}: {len(table)} blocks came back, {'/'.join(reasons)}", flush=True)
 
 
-def take_over(td, peer, request, pool, table, timeout):
+def take_over(
+    td: tensord.Client, peer: str, request: str, pool: Pool, table: list[int], timeout: float
+) -> torch.Tensor:
     """Scatters the prompt's blocks to this side's block numbers, and returns the first token."""
     mine = table[: blocks_for(len(PROMPTS[request]))]
     names = [f"kv/{request}/{part}" for part in (*range(LAYERS), "token")]
@@ -85,7 +87,9 @@ def take_over(td, peer, request, pool, table, timeout):
     return [future.result() for future in arriving][-1]
 
 
-def generate(model, pool, table, length, token):
+def generate(
+    model: Transformer, pool: Pool, table: list[int], length: int, token: torch.Tensor
+) -> list[int]:
     caches = [Cache(buffers, table, length) for buffers in pool.layers]
     tokens = [int(token)]
     while len(tokens) < NEW_TOKENS:
@@ -96,15 +100,15 @@ def generate(model, pool, table, length, token):
     return tokens
 
 
-def single_process(model, prompt):
+def single_process(model: Transformer, prompt: torch.Tensor) -> list[int]:
     """The same tokens, with no cache at all."""
-    tokens = prompt.tolist()
+    tokens: list[int] = prompt.tolist()
     for _ in range(NEW_TOKENS):
         tokens.append(int(model(torch.tensor(tokens))[-1].argmax()))
     return tokens[len(prompt) :]
 
 
-def decode(td, model, peer, timeout):
+def decode(td: tensord.Client, model: Transformer, peer: str, timeout: float) -> None:
     pool = Pool(td, 20)
     for part in (*range(LAYERS), "token"):
         td.decline(peer, f"kv/declined/{part}", timeout=timeout)
@@ -122,7 +126,7 @@ def decode(td, model, peer, timeout):
             pool.free += table
 
 
-def both(timeout):
+def both(timeout: float) -> int:
     with tensord.private_daemon() as first, tensord.private_daemon() as second:
         command = [sys.executable, __file__, "decode", first.address, "--socket", second.socket]
         with first.connect() as td, subprocess.Popen(command) as decoder:
@@ -130,7 +134,7 @@ def both(timeout):
         return decoder.returncode
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("role", nargs="?", choices=["prefill", "decode"])
     parser.add_argument("peer", nargs="?", default="local", help="for decode: prefill's host")

@@ -6,6 +6,9 @@ torchrun only starts the stages and passes their addresses; there is no process 
 step stage one raises an exception, and stage two prints where.
 """
 
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
 import tensord
 import torch
 import torch.distributed
@@ -13,21 +16,22 @@ from model import POSITIONS, Transformer, random_tokens
 from torch import nn
 
 STEPS, MICROBATCHES = 4, 3
+Result = TypeVar("Result")
 
 
 class StageOne(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model: Transformer) -> None:
         super().__init__()
         self.embedding, self.layers = model.embedding, model.layers[:2]
 
-    def forward(self, tokens):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.embedding(tokens)
         for layer in self.layers:
             x = layer(x)
         return x
 
 
-def batches(step):
+def batches(step: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     """Inputs and targets, of a shape that stage two cannot know beforehand."""
     for micro in range(MICROBATCHES):
         seed = step * MICROBATCHES + micro
@@ -35,11 +39,11 @@ def batches(step):
         yield micro, tokens[:, :-1], tokens[:, 1:]
 
 
-def loss_of(logits, targets):
+def loss_of(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) / MICROBATCHES
 
 
-def train(module, run_step):
+def train(module: nn.Module, run_step: Callable[[int], Result]) -> list[Result]:
     optimiser = torch.optim.SGD(module.parameters(), lr=0.1)
     results = []
     for step in range(STEPS):
@@ -49,10 +53,10 @@ def train(module, run_step):
     return results
 
 
-def single_process():
+def single_process() -> list[list[float]]:
     model = Transformer()
 
-    def run_step(step):
+    def run_step(step: int) -> list[float]:
         losses = [loss_of(model(inputs), targets) for _, inputs, targets in batches(step)]
         for loss in losses:
             loss.backward()
@@ -61,10 +65,10 @@ def single_process():
     return train(model, run_step)
 
 
-def stage_one(td, peer):
+def stage_one(td: tensord.Client, peer: str) -> None:
     stage = StageOne(Transformer())
 
-    def run_step(step):
+    def run_step(step: int) -> None:
         outputs = []
         with td.producing("activations/", step):
             for micro, inputs, _ in batches(step):
@@ -81,11 +85,11 @@ def stage_one(td, peer):
         print(f"stage one raised: {error}", flush=True)
 
 
-def stage_two(td, peer):
+def stage_two(td: tensord.Client, peer: str) -> None:
     model = Transformer()
     stage = nn.Sequential(*model.layers[2:], model.head)
 
-    def run_step(step):
+    def run_step(step: int) -> list[float]:
         losses = []
         with td.producing("gradients/", step):
             for micro, _, targets in batches(step):
@@ -105,7 +109,7 @@ def stage_two(td, peer):
         print(f"stage two was told:\n{error}", flush=True)
 
 
-def main():
+def main() -> None:
     store, rank, _ = next(torch.distributed.rendezvous("env://"))
     with tensord.private_daemon() as daemon, daemon.connect() as td:
         store.set(f"address/{rank}", td.address)

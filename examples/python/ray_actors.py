@@ -7,6 +7,7 @@ Ray's tensor transport. On a cluster, every node runs a daemon and the actors ar
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only; Ray reads it on import
 
@@ -24,40 +25,40 @@ tensord.ray.register()
 
 @ray.remote(num_cpus=0)
 class Loader:
-    def __init__(self, path):
+    def __init__(self, path: Path) -> None:
         self.state = load_file(path)
         self.td = tensord.connect()
 
-    def publish(self):
+    def publish(self) -> tensord.Ref:
         return self.td.publish("checkpoint", self.state, keep=True)
 
     @ray.method(tensor_transport="tensord")
-    def weights(self):
+    def weights(self) -> Any:
         return self.state
 
 
 @ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1, enable_tensor_transport=True)
 class Replica:
-    def __init__(self, ref):
+    def __init__(self, ref: tensord.Ref) -> None:
         """Ray runs this again after a crash, and the reference is as good as before."""
         self.model = Transformer(seed=2)
         with tensord.connect() as td:
             td.receive(ref, out=self.model.state_dict())
 
-    def run(self, tokens):
+    def run(self, tokens: list[int]) -> tuple[int, Any]:
         return os.getpid(), self.model(torch.tensor(tokens)).tolist()
 
-    def run_with(self, state, tokens):
+    def run_with(self, state: dict[str, torch.Tensor], tokens: list[int]) -> Any:
         model = Transformer(seed=3)
         model.load_state_dict(state)
         return model(torch.tensor(tokens)).tolist()
 
 
-def moved_bytes(td):
-    return td.status()["counters"]["local_bytes"]
+def moved_bytes(td: tensord.Client) -> int:
+    return int(td.status()["counters"]["local_bytes"])
 
 
-def main(td, path):
+def main(td: tensord.Client, path: Path) -> None:
     original, tokens = Transformer(seed=1), random_tokens(0, 12).tolist()
     expected = original(torch.tensor(tokens)).tolist()
     save_file(original.state_dict(), path)
@@ -82,7 +83,7 @@ def main(td, path):
     print("as Ray's tensor transport, tensord moved the weights")
 
 
-def start_ray_on_loopback(home):
+def start_ray_on_loopback(home: str) -> None:
     """Even with usage statistics off, Ray asks the clouds' metadata servers where it runs, unless
     it finds a cluster configuration in the home folder."""
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -8,6 +8,9 @@ the trainer rolls back. Private daemons stand in for the five hosts.
 import contextlib
 import copy
 import multiprocessing
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 import tensord
@@ -17,18 +20,21 @@ from model import WIDTH, FeedForward
 TRAINER_HOSTS, WORKERS = 3, 2
 PROBE = torch.linspace(-1, 1, 4 * WIDTH).view(4, WIDTH)
 
+Checkpoint = tuple[int, dict[str, Any], dict[str, Any]]
+Models = dict[tuple[int, int], FeedForward]  # by run and step
 
-def slices_of(rank):
+
+def slices_of(rank: int) -> dict[str, Any]:
     size = 4 * WIDTH // WORKERS
     mine = slice(rank * size, (rank + 1) * size)
     return {"up.weight": mine, "up.bias": mine, "down.weight": np.s_[:, mine], "down.bias": ...}
 
 
-def serve(rank, socket, trainers, orders):
+def serve(rank: int, socket: str, trainers: list[str], orders: Connection) -> None:
     """An inference worker. Each order is the oldest step that it may serve."""
     with tensord.connect(socket) as td:
         weights = None
-        for oldest in iter(orders.recv, None):
+        while (oldest := orders.recv()) is not None:
             # Only this rank's bytes move, and after the first time straight into its weights.
             weights, step, run, _ = td.gather(
                 trainers, "weights", oldest, newest=True, dim=0, index=slices_of(rank),
@@ -41,13 +47,13 @@ def serve(rank, socket, trainers, orders):
 
 
 class Trainer:
-    def __init__(self, hosts=()):
+    def __init__(self, hosts: Sequence[tensord.Client] = ()) -> None:
         torch.manual_seed(0)
         self.model, self.hosts = FeedForward(WIDTH), hosts
         self.optimiser = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
         self.run = self.step = 0
 
-    def train(self):
+    def train(self) -> list[tensord.Ref]:
         self.step += 1
         generator = torch.Generator().manual_seed(1000 * self.run + self.step)
         x = torch.randn(16, WIDTH, generator=generator)
@@ -56,7 +62,7 @@ class Trainer:
         self.optimiser.step()
         return self.publish()
 
-    def publish(self):
+    def publish(self) -> list[tensord.Ref]:
         """Snapshots, so the optimiser need not wait for anyone. The last two steps are kept."""
         refs = []
         for rank, td in enumerate(self.hosts):
@@ -68,10 +74,10 @@ class Trainer:
             )
         return refs
 
-    def checkpoint(self):
+    def checkpoint(self) -> Checkpoint:
         return copy.deepcopy((self.step, self.model.state_dict(), self.optimiser.state_dict()))
 
-    def roll_back(self, checkpoint):
+    def roll_back(self, checkpoint: Checkpoint) -> None:
         """Clears every host first: the dead run's steps are higher, and would count as newest."""
         for td in self.hosts:
             td.clear("weights")
@@ -83,7 +89,7 @@ class Trainer:
 
 
 class Worker:
-    def __init__(self, rank, daemon, trainers):
+    def __init__(self, rank: int, daemon: tensord.Daemon, trainers: list[str]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
         self.rank = rank
@@ -93,7 +99,7 @@ class Worker:
         self.process.start()
         theirs.close()
 
-    def check(self, expected):
+    def check(self, expected: Models) -> tuple[int, int, Any]:
         """Compares the answer to the last order with the single-process run."""
         run, step, weights, part = self.orders.recv()
         state = expected[run, step].state_dict()
@@ -102,7 +108,7 @@ class Worker:
         return run, step, part
 
 
-def single_process():
+def single_process() -> Models:
     """The model at every step of both runs, with no tensord."""
     trainer, models = Trainer(), {}
     for _ in range(9):
@@ -117,7 +123,9 @@ def single_process():
     return models
 
 
-def sync(trainer, workers, expected, oldest=None):
+def sync(
+    trainer: Trainer, workers: list[Worker], expected: Models, oldest: int | None = None
+) -> None:
     for worker in workers:
         worker.orders.send(trainer.step if oldest is None else oldest)
     answers = [worker.check(expected) for worker in workers]
@@ -128,7 +136,7 @@ def sync(trainer, workers, expected, oldest=None):
     print(f"run {trainer.run} step {trainer.step}: exact on {len(workers)} of {WORKERS} workers")
 
 
-def main(stack):
+def main(stack: contextlib.ExitStack) -> None:
     daemons = [
         stack.enter_context(tensord.private_daemon()) for _ in range(TRAINER_HOSTS + WORKERS)
     ]
