@@ -44,7 +44,8 @@ static inline void stream_line(uint8_t *to, const uint8_t *from, size_t prefetch
     _mm_stream_si128(target + 3, d);
 }
 
-/* The processor prefetches within a page, so several pages at once keep more reads in flight. */
+/* Intel's processors prefetch within a page, so several pages at once keep more reads in flight. On
+ * AMD's this is four times slower than one page at a time, if both buffers are aligned alike. */
 static void stream_pages(uint8_t *to, const uint8_t *from)
 {
     for (size_t column = 0; column < PAGE_BYTES; column += 2 * CACHE_LINE) {
@@ -63,7 +64,8 @@ static void copy_uncached(uint8_t *to, const uint8_t *from, size_t size)
     if (size >= KIB) {
         at = -(uintptr_t)to % CACHE_LINE;
         memcpy(to, from, at);
-        for (; at + PAGES_AT_ONCE_BYTES <= size; at += PAGES_AT_ONCE_BYTES)
+        bool interleaves = __builtin_cpu_is("intel");
+        for (; interleaves && at + PAGES_AT_ONCE_BYTES <= size; at += PAGES_AT_ONCE_BYTES)
             stream_pages(to + at, from + at);
         for (; at + CACHE_LINE <= size; at += CACHE_LINE)
             stream_line(to + at, from + at, KIB);

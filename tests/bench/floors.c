@@ -1,13 +1,24 @@
-/* floors memcpy|tls SIZE COUNT: what bare code needs for the same bytes. Prints the seconds. */
+/* floors memcpy|tls|sendfile SIZE COUNT: the seconds that bare code needs for the same bytes. */
 #include "common/util.h"
 
 #include <netinet/in.h>
 #include <openssl/ssl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* As in tensord's runs. */
+#define STREAMS 2
+#define DESTINATIONS 2
 
 static size_t size;
 static size_t count;
@@ -66,10 +77,28 @@ static SSL *start_tls(int fd, bool is_server)
     return tls;
 }
 
-static void send_all(int listener)
+/* Forks a process that runs `serve` on one end of a new connection, and returns the other end. */
+static int connect_to_child(void (*serve)(int fd))
+{
+    struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof(address);
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    require(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, 1) == 0 &&
+                getsockname(listener, (struct sockaddr *)&address, &length) == 0,
+            "listen");
+    if (fork() == 0) {
+        serve(accept(listener, NULL, NULL));
+        _exit(EXIT_SUCCESS);
+    }
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    require(connect(fd, (struct sockaddr *)&address, length) == 0, "connect");
+    return fd;
+}
+
+static void send_tls(int fd)
 {
     uint8_t *source = touched_buffer(1);
-    SSL *tls = start_tls(accept(listener, NULL, NULL), true);
+    SSL *tls = start_tls(fd, true);
     size_t moved;
     uint8_t go;
     require(SSL_read_ex(tls, &go, 1, &moved), "read");
@@ -80,19 +109,8 @@ static void send_all(int listener)
 
 static int64_t time_tls(void)
 {
-    struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    socklen_t length = sizeof(address);
-    int listener = socket(AF_INET, SOCK_STREAM, 0);
-    require(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, 1) == 0 &&
-                getsockname(listener, (struct sockaddr *)&address, &length) == 0,
-            "listen");
-    if (fork() == 0) {
-        send_all(listener);
-        _exit(EXIT_SUCCESS);
-    }
+    int fd = connect_to_child(send_tls);
     uint8_t *destination = touched_buffer(2);
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    require(connect(fd, (struct sockaddr *)&address, length) == 0, "connect");
     SSL *tls = start_tls(fd, false);
 
     int64_t start = monotonic_now();
@@ -108,13 +126,83 @@ static int64_t time_tls(void)
     return elapsed;
 }
 
+/* A memfd, in huge pages where the kernel gives them. */
+static uint8_t *shared_buffer(size_t bytes, int fill, int *file)
+{
+    *file = memfd_create("floors", 0);
+    uint8_t *place = aligned_alloc(2 * MIB, roundup(bytes, 2 * MIB));
+    require(place && ftruncate(*file, (off_t)bytes) == 0 &&
+                mmap(place, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, *file, 0) ==
+                    place,
+            "allocate");
+    madvise(memset(place, fill, bytes), bytes, MADV_COLLAPSE);
+    return place;
+}
+
+static void send_share(int fd)
+{
+    int file;
+    size_t share = size / STREAMS;
+    shared_buffer(share, 1, &file);
+    uint8_t go;
+    require(write(fd, "!", 1) == 1 && read(fd, &go, 1) == 1, "start");
+    for (size_t i = 0; i < count; i++)
+        for (off_t at = 0; (size_t)at < share;)
+            require(sendfile(fd, file, &at, share - (size_t)at) > 0, "send");
+    require(read(fd, &go, 1) <= 0, "end");
+}
+
+struct share {
+    int fd;
+    uint8_t *destinations;
+    pthread_t thread;
+};
+
+static void *receive_share(void *argument)
+{
+    struct share *share = argument;
+    size_t bytes = size / STREAMS;
+    require(write(share->fd, "!", 1) == 1, "start");
+    for (size_t i = 0; i < count; i++)
+        require(recv(share->fd, share->destinations + i % DESTINATIONS * bytes, bytes,
+                     MSG_WAITALL) == (ssize_t)bytes,
+                "read");
+    return NULL;
+}
+
+/* tensord's way of moving lent bytes, with no protocol and no clients. */
+static int64_t time_sendfile(void)
+{
+    struct share shares[STREAMS];
+    for (struct share *share = shares; share < shares + STREAMS; share++)
+        share->fd = connect_to_child(send_share);
+    for (struct share *share = shares; share < shares + STREAMS; share++) {
+        share->destinations = shared_buffer(DESTINATIONS * (size / STREAMS), 2, &(int){0});
+        require(read(share->fd, &(uint8_t){0}, 1) == 1, "start");
+    }
+    int64_t start = monotonic_now();
+    for (struct share *share = shares; share < shares + STREAMS; share++)
+        require(pthread_create(&share->thread, NULL, receive_share, share) == 0, "start a thread");
+    for (struct share *share = shares; share < shares + STREAMS; share++)
+        pthread_join(share->thread, NULL);
+    int64_t elapsed = monotonic_now() - start;
+    for (struct share *share = shares; share < shares + STREAMS; share++) {
+        require(!memchr(share->destinations, 2, size / STREAMS), "receive the bytes");
+        shutdown(share->fd, SHUT_WR);
+        wait(NULL);
+    }
+    return elapsed;
+}
+
 int main(int argument_count, char **arguments)
 {
-    require(argument_count == 4, "run without memcpy|tls SIZE COUNT");
+    require(argument_count == 4, "run without memcpy|tls|sendfile SIZE COUNT");
     size = strtoull(arguments[2], NULL, 10);
     count = strtoull(arguments[3], NULL, 10);
     require(size && count, "time nothing");
-    int64_t elapsed = strcmp(arguments[1], "tls") == 0 ? time_tls() : time_memcpy();
+    int64_t elapsed = strcmp(arguments[1], "tls") == 0        ? time_tls()
+                      : strcmp(arguments[1], "sendfile") == 0 ? time_sendfile()
+                                                              : time_memcpy();
     printf("%.9f\n", (double)elapsed / SECOND);
     return EXIT_SUCCESS;
 }
