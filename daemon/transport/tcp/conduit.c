@@ -4,12 +4,15 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#define PIPE_SIZE (256 * KIB)
+/* A user's pipes have a budget, so the larger size may be refused. */
+#define PIPE_SIZE MIB
+#define PIPE_SIZE_MIN (256 * KIB)
 
 static bool open_pipe(struct conduit *conduit)
 {
     conduit->is_open = pipe2(conduit->pipe, O_CLOEXEC | O_NONBLOCK) == 0;
-    if (conduit->is_open && fcntl(conduit->pipe[1], F_SETPIPE_SZ, (int)PIPE_SIZE) < 0)
+    if (conduit->is_open && fcntl(conduit->pipe[1], F_SETPIPE_SZ, (int)PIPE_SIZE) < 0 &&
+        fcntl(conduit->pipe[1], F_SETPIPE_SZ, (int)PIPE_SIZE_MIN) < 0)
         conduit_close(conduit);
     return conduit->is_open;
 }
