@@ -107,7 +107,8 @@ bool session_connect(struct session *session, struct error *error)
 {
     tensord_error *failure;
     if (tensord_connect(TENSORD_OPTIONS(connect, .socket = session->settings.socket,
-                                        .space = session->settings.space),
+                                        .space = session->settings.space,
+                                        .idle_bytes = session->idle_bytes),
                         &session->client, &failure) != TENSORD_OK)
         return adopt_failure(failure, error);
 

@@ -24,6 +24,7 @@ struct session_settings {
 struct session {
     const struct invocation *call;
     struct session_settings settings;
+    uint64_t idle_bytes; /* for session_connect; 0 is the library's default */
     tensord_client *client;
     struct tensord_site site; /* from --debug-info, or else the command line itself */
     tensord_op *op;           /* the command's operation, which the session frees */

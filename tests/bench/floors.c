@@ -1,8 +1,10 @@
-/* floors memcpy|tls|sendfile SIZE COUNT: the seconds that bare code needs for the same bytes. */
+/* floors KIND SIZE COUNT: the seconds that bare code needs for the same bytes. */
 #include "common/util.h"
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <openssl/ssl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -194,15 +196,82 @@ static int64_t time_sendfile(void)
     return elapsed;
 }
 
+/* Passes bytes both ways, sleeping between them, until either end closes. */
+static void relay(int first, int second)
+{
+    struct pollfd ends[] = {{first, POLLIN, 0}, {second, POLLIN, 0}};
+    uint8_t *buffer = touched_buffer(0);
+    for (size_t i = 0; i < ARRAY_SIZE(ends); i++)
+        setsockopt(ends[i].fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    for (ssize_t got = 1; got > 0 && poll(ends, ARRAY_SIZE(ends), -1) > 0;) {
+        int from = !ends[0].revents;
+        got = read(ends[from].fd, buffer, size);
+        require(got <= 0 || write(ends[!from].fd, buffer, (size_t)got) == got, "pass on");
+    }
+    free(buffer);
+}
+
+/* Like connect_to_child, over a Unix socket. */
+static int pair_with_child(void (*serve)(int fd))
+{
+    int ends[2];
+    require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "make a socket");
+    if (fork() == 0) {
+        close(ends[0]);
+        serve(ends[1]);
+        _exit(EXIT_SUCCESS);
+    }
+    close(ends[1]);
+    return ends[0];
+}
+
+static void far_client(int fd)
+{
+    relay(fd, fd);
+}
+
+static void far_daemon(int fd)
+{
+    relay(fd, pair_with_child(far_client));
+}
+
+static void near_daemon(int fd)
+{
+    relay(fd, connect_to_child(far_daemon));
+}
+
+/* Round trips through tensord's four processes, with no protocol. */
+static int64_t time_relay(void)
+{
+    int fd = pair_with_child(near_daemon);
+    uint8_t *buffer = touched_buffer(1);
+    int64_t start = 0;
+    for (size_t i = 0; i <= count; i++) {
+        require(write(fd, buffer, size) == (ssize_t)size &&
+                    recv(fd, buffer, size, MSG_WAITALL) == (ssize_t)size,
+                "get an answer");
+        start = i ? start : monotonic_now();
+    }
+    free(buffer);
+    return monotonic_now() - start;
+}
+
 int main(int argument_count, char **arguments)
 {
-    require(argument_count == 4, "run without memcpy|tls|sendfile SIZE COUNT");
+    static const struct {
+        const char *name;
+        int64_t (*time)(void);
+    } kinds[] = {{"memcpy", time_memcpy},
+                 {"tls", time_tls},
+                 {"sendfile", time_sendfile},
+                 {"relay", time_relay}};
+    require(argument_count == 4, "run without memcpy|tls|sendfile|relay SIZE COUNT");
     size = strtoull(arguments[2], NULL, 10);
     count = strtoull(arguments[3], NULL, 10);
     require(size && count, "time nothing");
-    int64_t elapsed = strcmp(arguments[1], "tls") == 0        ? time_tls()
-                      : strcmp(arguments[1], "sendfile") == 0 ? time_sendfile()
-                                                              : time_memcpy();
-    printf("%.9f\n", (double)elapsed / SECOND);
+    size_t kind = 0;
+    while (strcmp(arguments[1], kinds[kind].name) != 0)
+        require(++kind < ARRAY_SIZE(kinds), "time that");
+    printf("%.9f\n", (double)kinds[kind].time() / SECOND);
     return EXIT_SUCCESS;
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 GIB = 1 << 30
 TICKS_PER_SECOND = 100  # USER_HZ
+COSTED_RUN_FACTOR = 4  # a run whose CPU time counts is this much longer than a timed one
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Job:
     targets: list = field(default_factory=list)
     is_round_trip: bool = False
     least_count: int = 4
+    has_company: bool = False  # other work runs too, so the hosts' CPU time says nothing
 
 
 def busy_seconds(hosts):
@@ -76,26 +78,29 @@ def peak_memory_of(action, hosts):
 class Contender:
     def __init__(self, job, run, hosts, seconds):
         self.job, self.run, self.hosts = job, run, hosts
-        # A very short run gives the cost of starting up, which is taken off the others.
-        first, self.starting_cost = self.costed(job.least_count)
-        count = max(job.least_count, int(seconds / 4 / first.seconds))
+        count = max(job.least_count, int(seconds / 4 / run(job.least_count).seconds))
         second, self.memory = peak_memory_of(lambda: run(count), hosts)
         self.count = max(2 * job.least_count, int(seconds / second.seconds))
-        self.runs, self.costs = [], []
-
-    def costed(self, count):
-        before = busy_seconds(self.hosts)
-        return self.run(count), busy_seconds(self.hosts) - before
+        self.runs = []
 
     def take_turn(self):
-        run, cost = self.costed(self.count)
-        self.runs.append(run)
-        self.costs.append((cost - self.starting_cost) / (self.count - self.job.least_count))
+        self.runs.append(self.run(self.count))
+
+    def cpu_seconds_of(self, count):
+        before = busy_seconds(self.hosts)
+        self.run(count)
+        return busy_seconds(self.hosts) - before
+
+    def cpu_seconds_each(self):
+        """A long run less a short one, which takes off the cost of starting and of verifying."""
+        least, extra = self.job.least_count, COSTED_RUN_FACTOR * self.count
+        first, long, last = map(self.cpu_seconds_of, (least, least + extra, least))
+        return (long - min(first, last)) / extra
 
     def summary(self):
         times = [run.seconds for run in self.runs]
         tails = [run.p99 for run in self.runs if run.p99]
-        cost = statistics.median(self.costs)
+        cost = None if self.job.has_company else self.cpu_seconds_each()
         return {
             "seconds": statistics.median(times),
             "runs": times,
@@ -103,7 +108,7 @@ class Contender:
             "p99_runs": tails,
             "count": self.count,
             "cpu_seconds_each": cost,
-            "cpu_seconds_per_gib": cost * GIB / self.job.size,
+            "cpu_seconds_per_gib": cost and cost * GIB / self.job.size,
             "memory_bytes": self.memory,
         }
 

@@ -47,4 +47,4 @@ def jobs(hosts, stack, is_emulated):
     bulk = 16 * MIB if is_emulated else GIB
     loads = {"beside bulk": tensord.round_trips_beside(bulk), "idle": tensord.round_trips()}
     targets = [Target("beside bulk", ("idle",), 0.1, of_p99=True)]
-    yield Job("rdma round trip under load", 8, loads, targets, True, 50)
+    yield Job("rdma round trip under load", 8, loads, targets, True, 50, has_company=True)

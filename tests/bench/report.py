@@ -13,6 +13,8 @@ def size_text(size):
 def time_text(seconds):
     if seconds is None:
         return ""
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
 
 
@@ -26,9 +28,11 @@ def job_table(job):
     lines = [title(job), row("", "each", "MB/s", "spread", "p99", cpu_heading, "memory MiB")]
     for name, figures in job["contenders"].items():
         seconds, runs = figures["seconds"], figures["runs"]
-        speed, cpu = f"{job['size'] / seconds / 1e6:.1f}", f"{figures['cpu_seconds_per_gib']:.2f}"
         if job["is_round_trip"]:
             speed, cpu = "", time_text(figures["cpu_seconds_each"])
+        else:
+            speed = f"{job['size'] / seconds / 1e6:.1f}"
+            cpu = f"{figures['cpu_seconds_per_gib']:.2f}"
         spread, tail = f"{(max(runs) - min(runs)) / seconds:.0%}", time_text(figures["p99_seconds"])
         memory = figures["memory_bytes"] // MIB
         lines.append(row(name, time_text(seconds), speed, spread, tail, cpu, memory))

@@ -56,9 +56,12 @@ def stream_job(hosts, plain, encrypted, torch, size, depth):
     if is_large:
         contenders["Gloo, 2 groups"] = torch.job("gloo_stream", size=size, depth=depth, ways=2)
         contenders["OpenSSL"] = floor(hosts[0], "tls", size)
+        contenders["bare sendfile"] = floor(hosts[0], "sendfile", size)
         targets += [
             Target("tensord TLS", ("OpenSSL",), 0.9),
             Target("tensord lent", ("Gloo, 2 groups",), None),
+            Target("tensord lent", ("bare sendfile",), None),
+            Target("bare sendfile", ("Gloo", "UCX"), None),
         ]
     if size == 4 * KIB:
         targets.append(Target("tensord copied", ("Gloo",), 5))
@@ -99,11 +102,13 @@ def round_trip_jobs(hosts, plain, encrypted, torch, encrypted_torch):
         "tensord": plain.round_trips(),
         "tensord TLS": encrypted.round_trips(),
         "UCX": ucx(hosts, UCX_OVER_TCP, 8),
+        "bare relay": floor(hosts[0], "relay", 8),
     }
-    yield Job("tcp round trip", 8, from_c, [Target("tensord", ("UCX",), None)], True, 200)
+    targets = [Target("tensord", (peer,), None) for peer in ("UCX", "bare relay")]
+    yield Job("tcp round trip", 8, from_c, targets, True, 200)
     loads = {"beside 1 GiB": plain.round_trips_beside(GIB), "idle": plain.round_trips()}
     targets = [Target("beside 1 GiB", ("idle",), 0.1, of_p99=True)]
-    yield Job("tcp round trip under load", 8, loads, targets, True, 200)
+    yield Job("tcp round trip under load", 8, loads, targets, True, 200, has_company=True)
 
 
 def jobs(hosts, stack):

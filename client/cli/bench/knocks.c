@@ -32,8 +32,10 @@ static void *run_answer(void *argument)
     const char *peer = answer->call.arguments[0];
     struct session session;
     struct error error;
+    bool is_ready = session_init(&session, &answer->call, &error);
+    session.idle_bytes = INT64_MAX; /* the run's memory goes back at its end, and not before */
     bool is_served =
-        session_init(&session, &answer->call, &error) && session_connect(&session, &error) &&
+        is_ready && session_connect(&session, &error) &&
         bench_answer(&session, answer->knock, peer ? peer : address_in(answer->knock), &error);
     if (!is_served && flag_is_set(&answer->call, &serve_flag))
         print_line(stderr, "tensorctl: a run failed: %s: %s", status_name(error.status),

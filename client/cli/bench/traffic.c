@@ -36,6 +36,21 @@ static bool set_up_source(struct runner *runner, const char *last_part, struct e
     return true;
 }
 
+/* Leaves the library's pool as large as the run's snapshots can make it. A warm-up alone would not,
+ * since how many are held at once depends on timing. */
+static bool make_room_for_snapshots(struct runner *runner, struct error *error)
+{
+    uint64_t count = 2 * runner->plan.depth + 1;
+    tensord_block **blocks = calloc(count, sizeof(tensord_block *));
+    bool has_room = blocks || error_no_memory(error);
+    for (uint64_t i = 0; has_room && i < count; i++)
+        has_room = allocate(runner, runner->plan.size, &blocks[i], error);
+    for (uint64_t i = 0; blocks && i < count; i++)
+        tensord_block_free(blocks[i]);
+    free(blocks);
+    return has_room;
+}
+
 static bool set_up_slots(struct runner *runner, const char *last_part, struct error *error)
 {
     const struct plan *plan = &runner->plan;
@@ -64,6 +79,7 @@ bool runner_set_up(struct runner *runner, bool serves, struct error *error)
         return error_no_memory(error);
     if (serves)
         return set_up_source(runner, "data", error) &&
+               (!plan->copies || make_room_for_snapshots(runner, error)) &&
                (!plan->is_round_trip || set_up_slots(runner, "ping", error));
     return set_up_slots(runner, "data", error) &&
            (!plan->is_round_trip || set_up_source(runner, "ping", error));

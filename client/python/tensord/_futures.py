@@ -102,6 +102,16 @@ def run(steps: Steps[T]) -> T:
         return value
 
 
+def wait_or_cancel(op: _native.Op) -> None:
+    """What `run` does, for one operation."""
+    try:
+        op.wait()
+    except BaseException:
+        op.cancel()
+        op.wait()
+        raise
+
+
 def ended(op: _native.Op) -> Steps[_native.Op]:
     yield op
     op.check()
@@ -170,18 +180,25 @@ class Dispatcher:
 class Future(Generic[T]):
     """An operation in progress. Ask for its `result()` from any thread, or `await` it."""
 
-    def __init__(self, dispatcher: Dispatcher, steps: Steps[T]) -> None:
+    _cancelling = _watched = False
+    _error: BaseException | None = None
+    _value: T
+
+    def __init__(
+        self, dispatcher: Dispatcher, steps: Steps[T], unattended: Waitable | None = None
+    ) -> None:
+        """With `unattended`, the steps begin only once that has ended."""
         self._dispatcher = dispatcher
         self._steps = steps
         self._lock = threading.Lock()
         self._callbacks: list[Callable[[Future[T]], object]] = []
-        self._cancelling = False
-        self._error: BaseException | None = None
-        self._value: T
+        self._awaited = unattended
+        if unattended:
+            return
         # Outside _advance, so that a wrong argument raises in the caller.
         first = next(steps)
         self._watched = not isinstance(first, Unattended)
-        self._awaited: Waitable | None = self._next() if isinstance(first, Unattended) else first
+        self._awaited = self._next() if isinstance(first, Unattended) else first
         if self._watched:
             self._advance()
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import _dtypes, _native
+from . import _dtypes, _native, _shortcuts
 from ._broadcast import Relay
 from ._dtypes import Framework
 from ._futures import (
@@ -141,8 +141,8 @@ class Client(Table):
         yield op
         return Loan(op, self) if lend else Ref(op.reference() or "")
 
-    publish = blocking(_publish)
-    publish_async = in_background(_publish)
+    publish = _shortcuts.publishing(blocking(_publish), blocks=True)
+    publish_async = _shortcuts.publishing(in_background(_publish), blocks=False)
 
     def _content(self, value: Any, lend: bool) -> tuple[View | dict[str, View] | None, int]:
         if value is None:
@@ -253,7 +253,7 @@ class Client(Table):
             out = _dtypes.wrap(chosen, entry, *op.memory())
         return Received(out, *op.details(), metadata_of(group)) if details else out
 
-    receive = blocking(_receive)
+    receive = _shortcuts.receiving(blocking(_receive))
     receive_async = in_background(_receive)
 
     def _gather(
