@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 
 from harness.checks import eventually
 from harness.daemon import Daemon
@@ -111,14 +112,22 @@ def ucx(hosts, env, size, depth=None):
 
 
 def perftest(hosts, rail, size, depth=None):
+    def calibrated(argv):
+        """Where perftest fails to measure the CPU's frequency, it prints zero or infinity."""
+        for _ in range(5):
+            row = client_and_server(hosts, argv)
+            if 0 < row[3] < math.inf:
+                return row
+        raise AssertionError(f"{argv[0]} gives no figure: {row}")
+
     def run(count):
         argv = ["-d", rail["device"], "-i", rail["port"], "-F", "-s", size, "-n", max(count, 5)]
         if rail["gid_index"] is not None:
             argv += ["-x", rail["gid_index"]]
         if depth:
-            row = client_and_server(hosts, ["ib_write_bw", *argv, "-t", depth, "-Q", 1, "-N"])
+            row = calibrated(["ib_write_bw", *argv, "-t", depth, "-Q", 1, "-N"])
             return Run(size / (row[3] * MIB))
-        row = client_and_server(hosts, ["ib_write_lat", *argv])
+        row = calibrated(["ib_write_lat", *argv])
         return Run(2 * row[4] / 1e6, 2 * row[7] / 1e6)
 
     return run
