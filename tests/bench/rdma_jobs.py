@@ -37,8 +37,11 @@ def jobs(hosts, stack, is_emulated):
             "ib_write_bw": perftest(hosts, rail, size, min(depth, 4 if is_emulated else 128)),
             "UCX": ucx(hosts, env, size, min(depth, 4 if is_emulated else 128)),
         }
+        if is_emulated:  # Soft-RoCE drops packets when much is in flight
+            contenders["ib_write_bw, depth 1"] = perftest(hosts, rail, size, 1)
+        verbs = tuple(name for name in contenders if name.startswith("ib_write_bw"))
         targets = [
-            Target("tensord", ("ib_write_bw",), 0.95 if size >= MIB else None),
+            Target("tensord", verbs, 0.95 if size >= MIB else None),
             Target("tensord", ("UCX",), 0.85 if size >= MIB else 1 if size == 64 * KIB else None),
         ]
         yield Job("rdma stream", size, contenders, targets, least_count=max(depth, 5))

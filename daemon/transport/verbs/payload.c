@@ -9,6 +9,10 @@
 #define SMALL_CONTENT (16 * KIB)
 /* For a segment that is not a chunk's last: itself, the tally and the last. */
 #define SENDS_TO_GO_ON 3
+/* A small tensor queues behind the bulk that is on the wire, and another tends to follow it. So for
+ * this many chunks after one, chunks and windows are smaller by this factor. */
+#define GENTLE_CHUNKS 32
+#define GENTLE_FACTOR 4
 
 enum write_state {
     WRITE_PINNING,
@@ -259,15 +263,22 @@ static struct segment next_segment(struct write *write, const struct lane *lane,
     };
 }
 
+static uint64_t paced(const struct write *write, uint64_t bytes)
+{
+    bool is_gentle = !write->small && write->channel->content.gentle_chunks;
+    return is_gentle ? howmany(bytes, GENTLE_FACTOR) : bytes;
+}
+
 static uint64_t next_chunk_size(const struct write *write, const struct lane *lane)
 {
-    return MIN(write->outbound->bytes - write->outbound->posted, lane->pacing.chunk);
+    return MIN(write->outbound->bytes - write->outbound->posted, paced(write, lane->pacing.chunk));
 }
 
 static bool has_room(const struct lane *lane, const struct write *write)
 {
     return lane_room(lane) >= SENDS_TO_GO_ON &&
-           lane->bytes_in_flight + next_chunk_size(write, lane) <= lane->pacing.window;
+           lane->bytes_in_flight + next_chunk_size(write, lane) <=
+               paced(write, lane->pacing.window);
 }
 
 static void stage_chunk(struct write *write, struct lane *lane)
@@ -297,6 +308,8 @@ bool payload_stage_small(struct rdma_channel *channel)
     if (!write || !has_room(channel->ordered, write))
         return false;
     stage_chunk(write, channel->ordered);
+    if (!TAILQ_EMPTY(&channel->content.bulk_by_age))
+        channel->content.gentle_chunks = GENTLE_CHUNKS;
     return true;
 }
 
@@ -331,6 +344,7 @@ bool payload_stage_bulk(struct rdma_channel *channel)
     TAILQ_REMOVE(&content->bulk_by_turn, write, in_turns);
     TAILQ_INSERT_TAIL(&content->bulk_by_turn, write, in_turns);
     stage_chunk(write, lane);
+    content->gentle_chunks -= content->gentle_chunks > 0;
     return true;
 }
 

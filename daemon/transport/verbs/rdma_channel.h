@@ -36,6 +36,7 @@ struct content {
     struct write_list bulk_by_turn;
     struct write_list finished;
     bool oldest_is_next;
+    unsigned gentle_chunks;
     size_t next_lane;
     struct write *spare;
     LIST_HEAD(, exposing) exposing;
