@@ -19,13 +19,15 @@ from harness.host import Host, agent_host, ssh_host  # noqa: E402
 from lab.guests import Lab  # noqa: E402
 from measuring import measure  # noqa: E402
 
+ROUND_TRIP_ROUNDS = 15
+
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--only", default="", help="a regular expression for the titles to run")
     parser.add_argument("--parts", default="tcp,rdma", help="which of the two to run")
-    parser.add_argument("--rounds", type=int, help="default: 5 on TCP, 9 on RDMA")
+    parser.add_argument("--rounds", type=int, help="default: 5 on TCP, 9 on RDMA, 15 of round trips")
     parser.add_argument("--seconds", type=float, help="of each run; default: 0.5 and 1.5")
     parser.add_argument("--hosts", metavar="SSH[=ADDRESS],SSH[=ADDRESS]", help="instead of the lab")
     return parser.parse_args()
@@ -40,7 +42,9 @@ class Comparison:
         options = self.options
         for job in jobs:
             if re.search(options.only, report.title(vars(job))):
-                result = measure(job, hosts, options.rounds or rounds, options.seconds or seconds)
+                # Round trips vary most, and cost little to repeat.
+                turns = options.rounds or (ROUND_TRIP_ROUNDS if job.is_round_trip else rounds)
+                result = measure(job, hosts, turns, options.seconds or seconds)
                 self.results["jobs"].append(result)
                 print(report.job_table(result), end="\n\n", flush=True)
 
