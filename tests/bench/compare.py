@@ -19,15 +19,13 @@ from harness.host import Host, agent_host, ssh_host  # noqa: E402
 from lab.guests import Lab  # noqa: E402
 from measuring import measure  # noqa: E402
 
-ROUND_TRIP_ROUNDS = 15
-
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--only", default="", help="a regular expression for the titles to run")
     parser.add_argument("--parts", default="tcp,rdma", help="which of the two to run")
-    parser.add_argument("--rounds", type=int, help="default: 5 on TCP, 9 on RDMA, 15 of round trips")
+    parser.add_argument("--rounds", type=int, help="default: 5 on TCP (round trips 15), 9 on RDMA")
     parser.add_argument("--seconds", type=float, help="of each run; default: 0.5 and 1.5")
     parser.add_argument("--hosts", metavar="SSH[=ADDRESS],SSH[=ADDRESS]", help="instead of the lab")
     return parser.parse_args()
@@ -38,12 +36,11 @@ class Comparison:
         self.options = options
         self.results = {"jobs": [], "costs": {}}
 
-    def run_jobs(self, jobs, hosts, rounds, seconds):
+    def run_jobs(self, jobs, hosts, rounds, round_trip_rounds, seconds):
         options = self.options
         for job in jobs:
             if re.search(options.only, report.title(vars(job))):
-                # Round trips vary most, and cost little to repeat.
-                turns = options.rounds or (ROUND_TRIP_ROUNDS if job.is_round_trip else rounds)
+                turns = options.rounds or (round_trip_rounds if job.is_round_trip else rounds)
                 result = measure(job, hosts, turns, options.seconds or seconds)
                 self.results["jobs"].append(result)
                 print(report.job_table(result), end="\n\n", flush=True)
@@ -60,7 +57,7 @@ class Comparison:
             host.run("ip link set lo up; echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
             hosts = (host, host)
             with contextlib.ExitStack() as stack:
-                self.run_jobs(tcp_jobs.jobs(hosts, stack), hosts, 5, 0.5)
+                self.run_jobs(tcp_jobs.jobs(hosts, stack), hosts, 5, 15, 0.5)
             self.run_cost("protocol code", costs.protocol_alone, host)
             self.run_cost("tcp cost per transfer", costs.per_transfer, hosts, tcp_jobs.PLAIN, 20000)
             self.run_cost("tcp idle daemon", costs.idle, hosts, {"daemon.transport": "tcp"})
@@ -78,7 +75,7 @@ class Comparison:
         with contextlib.ExitStack() as outer:
             hosts = self.rdma_hosts(outer)
             with contextlib.ExitStack() as stack:
-                self.run_jobs(rdma_jobs.jobs(hosts, stack, is_emulated), hosts, 9, 1.5)
+                self.run_jobs(rdma_jobs.jobs(hosts, stack, is_emulated), hosts, 9, 9, 1.5)
             count = 1000 if is_emulated else 20000
             self.run_cost(
                 "rdma cost per transfer", costs.per_transfer, hosts, rdma_jobs.RDMA, count
