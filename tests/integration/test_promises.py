@@ -157,10 +157,11 @@ def test_busy_workers_hold_up_no_cancel_and_no_small_transfer(local):
     a, b = local.pair({"daemon.workers": 1})
     hog, reader = a.client(), b.client()
     # A terabyte out of one block and into another keeps the only worker busy for minutes.
-    source, target = (hog.alloc(MIB, seed=1).range(0, MIB, count=MIB, stride=0) for _ in range(2))
+    source = hog.alloc(MIB, seed=1).range(0, MIB, count=MIB, stride=0)
+    targets = [hog.alloc(128 * MIB).range(0, 128 * MIB)] * 8192
     hog.publish("endless", MIB * MIB, ranges=[source], lend=True, keep=True)
     endless = [
-        parked(a, hog, "endless", ranges=[target], checksum=checksum) for checksum in (False, True)
+        parked(a, hog, "endless", ranges=targets, checksum=checksum) for checksum in (False, True)
     ]
     with fails("CANCELLED"):
         parked(a, reader, "never").cancel().wait()
