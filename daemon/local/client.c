@@ -43,6 +43,7 @@ void client_disconnect(struct client *client, const char *how)
     stream_flush(&client->stream, -1);
     client->is_connected = false;
     LIST_REMOVE(client, link);
+    results_unlist(&client->results);
     local->services.context->counters.clients--;
 
     int pidfd = client->exited ? event_get_fd(client->exited) : -1;
@@ -174,6 +175,7 @@ static void on_readable(evutil_socket_t fd, short what, void *argument)
 static void flush(struct client *client, int attachment)
 {
     enum stream_flush result = stream_flush(&client->stream, attachment);
+    results_unlist(&client->results);
     if (result == FLUSH_WHEN_WRITABLE)
         event_add(client->writable, NULL);
     else if (result == FLUSH_LATER)
@@ -202,6 +204,20 @@ static void on_flush(evutil_socket_t fd, short what, void *argument)
 void client_hurry(struct client *client)
 {
     event_active(client->flush, EV_TIMEOUT, 0);
+}
+
+/* The flush that is due anyway deals with whatever does not fit. */
+static void write_now(struct results *results)
+{
+    stream_flush(&CONTAINER_OF(results, struct client, results)->stream, -1);
+}
+
+void client_precede_peers(struct client *client)
+{
+    if (!client->is_connected || client->results.write)
+        return;
+    client->results.write = write_now;
+    LIST_INSERT_HEAD(&client->local->services.context->unwritten, &client->results, link);
 }
 
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent)

@@ -37,6 +37,7 @@ struct client {
     bool is_leaving;
     uint64_t unhurried_id; /* the request being handled, if its Done may wait */
     LIST_ENTRY(client) link;
+    struct results results;
     struct stream stream;
     struct event *readable;
     struct event *writable;
@@ -71,6 +72,9 @@ bool client_greet(struct client *client, const Pb__Request *request, struct erro
 /* An event that is not urgent may wait a few milliseconds for another. */
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent);
 void client_hurry(struct client *client);
+
+/* What is queued will be written before the next message to a peer. */
+void client_precede_peers(struct client *client);
 /* Root and the daemon's own user see everyone's clients, waits and reports: for them, NULL. */
 const char *client_visible_user(const struct client *client);
 

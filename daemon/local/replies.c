@@ -141,6 +141,7 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
     if (outcome->meta) {
         meta = meta_to_proto(outcome->meta);
         done.meta = &meta;
+        client_precede_peers(client);
     }
     done.bytes = outcome->bytes;
     done.step = outcome->step;

@@ -2,9 +2,10 @@
 
 import random
 import re
+import signal
 
 import pytest
-from harness import KIB, MIB, fails
+from harness import KIB, MIB, eventually, fails
 from harness.scenes import UNTOUCHED, parked, stalled_transfer, transfer
 
 SHORT_GRACE = {"timeouts.grace": "200ms"}
@@ -151,6 +152,22 @@ def test_a_frozen_peer_delays_no_other(cluster, large):
     transfer(a, a, size=MIB)
     b.thaw()
     scene.receive.wait()
+
+
+@pytest.mark.root  # to trace the daemon
+def test_a_reader_has_its_result_before_the_sender_is_told(local):
+    """Otherwise the death of the reader's daemon in between would lose the tensor."""
+    a, b = local.pair()
+    producer, reader = a.client(), b.client()
+    buffer = reader.alloc(2 * MIB)
+    producer.publish("x", 2 * MIB, seed=1)
+    tracer = b.host.spawn(["strace", "-yy", "-e", "sendto,sendmsg", "-p", b.process.pid])
+    eventually(lambda: b"attached" in tracer.stderr)
+    reader.receive(a, "x", seed=1, into=buffer)
+    a.wait_for(tensors=0)
+    tracer.send_signal(signal.SIGINT)
+    sockets = re.findall(r"^send\w+\(\d+<(UNIX|TCP)", tracer.finish().stderr, re.MULTILINE)
+    assert "UNIX" in sockets and sockets[-1] == "TCP"
 
 
 def test_busy_workers_hold_up_no_cancel_and_no_small_transfer(local):

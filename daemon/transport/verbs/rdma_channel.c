@@ -91,6 +91,7 @@ static bool stage_messages(struct rdma_channel *channel)
     struct backlog *backlog = &channel->backlog;
     if (backlog->start >= backlog->flushed)
         return false;
+    write_results(channel->context);
     size_t taken =
         lane_stage_messages(channel->ordered, (struct bytes){backlog->data + backlog->start,
                                                              backlog->end - backlog->start});
