@@ -5,18 +5,13 @@ import re
 import signal
 import time
 
-from harness.checks import eventually
 from programs import Tensord
 
 IDLE_SECONDS = 10
 
 
 def system_calls_during(tensord, action):
-    tracers = []
-    for daemon in tensord.daemons:
-        tracer = daemon.host.spawn(["strace", "-f", "-c", "-p", daemon.process.pid])
-        eventually(lambda tracer=tracer: b"attached" in tracer.stderr)
-        tracers.append(tracer)
+    tracers = [daemon.trace("-f", "-c") for daemon in tensord.daemons]
     action()
     total = 0
     for tracer in tracers:

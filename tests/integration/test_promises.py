@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from harness import KIB, MIB, eventually, fails
+from harness import KIB, MIB, fails
 from harness.scenes import UNTOUCHED, parked, stalled_transfer, transfer
 
 SHORT_GRACE = {"timeouts.grace": "200ms"}
@@ -161,8 +161,7 @@ def test_a_reader_has_its_result_before_the_sender_is_told(local):
     producer, reader = a.client(), b.client()
     buffer = reader.alloc(2 * MIB)
     producer.publish("x", 2 * MIB, seed=1)
-    tracer = b.host.spawn(["strace", "-yy", "-e", "sendto,sendmsg", "-p", b.process.pid])
-    eventually(lambda: b"attached" in tracer.stderr)
+    tracer = b.trace("-yy", "-e", "sendto,sendmsg")
     reader.receive(a, "x", seed=1, into=buffer)
     a.wait_for(tensors=0)
     tracer.send_signal(signal.SIGINT)

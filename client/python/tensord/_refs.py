@@ -68,6 +68,11 @@ class Ref:
         raise InvalidArgumentError("only the result of publish(..., lend=True) has a release")
 
 
+def ref_of(op: _native.Op) -> Ref:
+    """Raises the operation's failure, if it had one."""
+    return Ref(op.reference() or "")
+
+
 class Loan(Ref):
     """What a lent publish returns. It pickles as a plain Ref."""
 
@@ -144,7 +149,7 @@ class Info:
 
     @classmethod
     def of(cls, opened: _native.Op) -> Info:
-        ref, entry, group = Ref(opened.reference() or ""), opened.entry(), opened.group()
+        ref, entry, group = ref_of(opened), opened.entry(), opened.group()
         if group is None:
             return cls(ref, *opened.details(), TensorInfo.of(entry) if entry else None, None, {})
         contents = {name: TensorInfo.of(each) for name, each in group.entries().items()}

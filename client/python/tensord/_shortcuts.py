@@ -14,7 +14,7 @@ from ._futures import Future, Steps, nanoseconds, wait_or_cancel
 from ._native import MORE, READ, Op
 from ._places import plain
 from ._reading import STARTED
-from ._refs import Ref
+from ._refs import Ref, ref_of
 from ._session import Session
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -22,7 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def _reference_of(op: Op) -> Steps[Ref]:
     yield op
-    return Ref(op.reference() or "")
+    return ref_of(op)
 
 
 def publishing(general: Method, *, blocks: bool) -> Method:
@@ -40,7 +40,7 @@ def publishing(general: Method, *, blocks: bool) -> Method:
         if not blocks:
             return Future(self._dispatcher, _reference_of(op), op)
         wait_or_cancel(op)
-        return Ref(op.reference() or "")
+        return ref_of(op)
 
     return cast(Method, publish)
 
@@ -57,8 +57,7 @@ def receiving(general: Method) -> Method:
         timeout: float | None = None,
         **rest: Any,
     ) -> Any:
-        view = None if rest or name is None else plain(out, True)
-        if view is None or not isinstance(source, str):
+        if rest or name is None or not isinstance(source, str) or not (view := plain(out, True)):
             return general(self, source, name, step, out=out, timeout=timeout, **rest)
         op = self._connection.receive(
             STARTED, self._here(), None, name, step, source, None, READ, nanoseconds(timeout), view

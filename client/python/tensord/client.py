@@ -27,7 +27,7 @@ from ._places import Snapshots, place_of, plain, wait_for
 from ._plan import Wanted
 from ._promise import Promise
 from ._reading import STARTED, Reader
-from ._refs import Info, Loan, Received, Ref, key_of, metadata_of
+from ._refs import Info, Loan, Received, Ref, key_of, metadata_of, ref_of
 from ._sites import printable
 from ._streams import StreamWriter, read_stream
 from ._table import Table
@@ -139,7 +139,7 @@ class Client(Table):
         del value, content
         yield UNATTENDED
         yield op
-        return Loan(op, self) if lend else Ref(op.reference() or "")
+        return Loan(op, self) if lend else ref_of(op)
 
     publish = _shortcuts.publishing(blocking(_publish), blocks=True)
     publish_async = _shortcuts.publishing(in_background(_publish), blocks=False)

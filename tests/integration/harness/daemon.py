@@ -139,6 +139,12 @@ class Daemon:
         threads = self.host.listdir(f"/proc/{self.process.pid}/task")
         return sum(int(self.proc(f"task/{t}/schedstat").split()[0]) for t in threads) / 1e9
 
+    def trace(self, *options):
+        """Starts strace on the daemon, and returns its process once it is attached."""
+        tracer = self.host.spawn(["strace", *options, "-p", self.process.pid])
+        eventually(lambda: b"attached" in tracer.stderr)
+        return tracer
+
     def signal(self, number):
         self.process.send_signal(number)
 
