@@ -1,0 +1,10 @@
+/* What a client and its daemon can do beyond release 0.1.0. Each names its own in the greeting.
+ * An older end ignores fields that it does not know, so check the bit before relying on one. */
+#pragma once
+
+enum local_feature {
+    LOCAL_FEATURE_TRIM = 1 << 0,          /* the Trim event */
+    LOCAL_FEATURE_PRIORITY = 1 << 1,      /* Receive.low_priority */
+    LOCAL_FEATURE_WAIT_FOR_PEER = 1 << 2, /* Receive.wait_for_peer */
+    LOCAL_FEATURE_MORE_TOPICS = 1 << 3,   /* an unknown Query topic fails as UNIMPLEMENTED */
+};
