@@ -1,14 +1,12 @@
 #include "daemon/peer/connection.h"
 
 #include "common/arena.h"
+#include "common/framing.h"
 #include "common/proto_convert.h"
-#include "daemon/transport/byte_queue.h"
 
-#include <endian.h>
 #include <event2/event.h>
 #include <stdlib.h>
 
-#define HEADER_SIZE sizeof(uint32_t)
 #define MESSAGES_PER_TURN 64
 #define UNSENT_MAX (4 * CONTROL_SIZE_MAX)
 
@@ -69,28 +67,20 @@ static bool shake_hands(struct connection *connection, struct error *error)
     return state != HANDSHAKE_FAILED;
 }
 
-static size_t whole_size(struct bytes input)
-{
-    uint32_t size = 0;
-    if (input.size >= HEADER_SIZE)
-        memcpy(&size, input.data, HEADER_SIZE);
-    return HEADER_SIZE + le32toh(size);
-}
-
 /* Returns 1 once `input` is a whole message, 0 to wait, and -1 on failure. */
 static int read_message(struct connection *connection, struct error *error)
 {
     while (true) {
-        struct bytes input = byte_queue_peek(&connection->input);
-        size_t size = whole_size(input);
-        if (size == input.size)
+        size_t missing = framing_missing(&connection->input);
+        if (!missing)
             return 1;
+        size_t size = FRAMING_HEADER_SIZE + framing_body_size(&connection->input);
         if (size > CONTROL_SIZE_MAX) {
             error_set(error, STATUS_INTERNAL, "it sent a control message of %zu bytes", size);
             return -1;
         }
         uint8_t buffer[4 * KIB];
-        struct iovec room = {buffer, MIN(size - input.size, sizeof(buffer))};
+        struct iovec room = {buffer, MIN(missing, sizeof(buffer))};
         ssize_t got = tcp_socket_read(connection->socket, &room, 1, error);
         if (got <= 0)
             return (int)got;
@@ -103,11 +93,11 @@ static int read_message(struct connection *connection, struct error *error)
 
 static bool deliver_message(struct connection *connection, struct error *error)
 {
-    struct bytes input = byte_queue_peek(&connection->input);
+    struct bytes body = {0};
+    framing_take(&connection->input, &body);
     struct arena arena;
     arena_init(&arena, 4 * CONTROL_SIZE_MAX);
-    const Pb__Control *message =
-        pb__control__unpack(&arena.allocator, input.size - HEADER_SIZE, input.data + HEADER_SIZE);
+    const Pb__Control *message = pb__control__unpack(&arena.allocator, body.size, body.data);
     byte_queue_release(&connection->input);
     if (message)
         connection->events->message(connection->owner, message);
@@ -195,24 +185,22 @@ void connection_hand_over(struct connection *connection, const struct connection
     connection->owner = owner;
 }
 
-/* Room for a message of this size after its header, or NULL. */
-static uint8_t *queue_header(struct connection *connection, size_t size)
+/* Room for a message of this size, or NULL. */
+static uint8_t *queue_frame(struct connection *connection, size_t size)
 {
     uint8_t *room = byte_queue_size(&connection->output) < UNSENT_MAX
-                        ? byte_queue_extend(&connection->output, HEADER_SIZE + size)
+                        ? framing_add(&connection->output, size)
                         : NULL;
     if (!room) {
         connection->is_jammed = true;
         event_active(connection->writable, EV_WRITE, 0);
-        return NULL;
     }
-    memcpy(room, &(uint32_t){htole32((uint32_t)size)}, HEADER_SIZE);
-    return room + HEADER_SIZE;
+    return room;
 }
 
 void connection_send(struct connection *connection, const Pb__Control *message)
 {
-    uint8_t *room = queue_header(connection, pb__control__get_packed_size(message));
+    uint8_t *room = queue_frame(connection, pb__control__get_packed_size(message));
     if (room)
         pb__control__pack(message, room);
     write_output(connection);
@@ -220,7 +208,7 @@ void connection_send(struct connection *connection, const Pb__Control *message)
 
 void connection_send_packed(struct connection *connection, struct bytes message)
 {
-    uint8_t *room = queue_header(connection, message.size);
+    uint8_t *room = queue_frame(connection, message.size);
     if (room)
         memcpy(room, message.data, message.size);
     write_output(connection);

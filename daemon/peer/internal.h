@@ -4,11 +4,11 @@
  * is a control connection and the channel that was agreed on it. A probe is a ping on its way. */
 #pragma once
 
+#include "common/byte_queue.h"
 #include "common/ordered.h"
 #include "daemon/peer/dial.h"
 #include "daemon/peer/hello.h"
 #include "daemon/peer/peers.h"
-#include "daemon/transport/byte_queue.h"
 
 #include <bsd/sys/queue.h>
 #include <event2/event.h>

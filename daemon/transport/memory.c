@@ -1,5 +1,6 @@
 #include "daemon/transport/memory.h"
 
+#include "common/aligned_map.h"
 #include "common/text.h"
 
 #include <errno.h>
@@ -10,8 +11,6 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
-
-#define HUGE_PAGE_SIZE (2 * MIB)
 
 bool memory_measure(int fd, uint64_t *size, struct error *error)
 {
@@ -34,38 +33,17 @@ bool memory_measure(int fd, uint64_t *size, struct error *error)
     return true;
 }
 
-/* The client's huge pages stay huge here only at an address that is aligned like them. */
-static uint8_t *map_aligned(int fd, size_t size)
-{
-    size_t room = size + HUGE_PAGE_SIZE;
-    uint8_t *area = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (area == MAP_FAILED)
-        return NULL;
-    size_t before = -(uintptr_t)area % HUGE_PAGE_SIZE;
-    uint8_t *base = area + before;
-    if (mmap(base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
-        int cause = errno;
-        munmap(area, room);
-        errno = cause;
-        return NULL;
-    }
-    if (before)
-        munmap(area, before);
-    munmap(base + roundup(size, (size_t)getpagesize()), HUGE_PAGE_SIZE - before);
-    madvise(base, size, MADV_DONTDUMP);
-    return base;
-}
-
 struct memory *memory_open(struct context *context, int fd, uint64_t size,
                            void (*on_unused)(void *owner), void *owner, struct error *error)
 {
     struct memory *memory = malloc(sizeof(*memory));
-    uint8_t *base = memory ? map_aligned(fd, size) : NULL;
+    uint8_t *base = memory ? aligned_map(fd, size, PROT_READ | PROT_WRITE) : NULL;
     if (!base) {
         error_set_errno(error, errno, "cannot map a region of %s", text_of_size(size).text);
         free(memory);
         return NULL;
     }
+    madvise(base, size, MADV_DONTDUMP);
     *memory = (struct memory){
         .kind = MEMORY_MEMFD,
         .fd = fd,

@@ -2,7 +2,7 @@
  * take turns at a few worker jobs, so that a short one does not wait for a long one to end. */
 #include "daemon/transport/loopback/loopback.h"
 
-#include "daemon/transport/byte_queue.h"
+#include "common/byte_queue.h"
 #include "daemon/transport/content.h"
 #include "daemon/transport/large_writes.h"
 

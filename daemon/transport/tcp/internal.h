@@ -1,7 +1,7 @@
 /* What the files of the TCP channel share. */
 #pragma once
 
-#include "daemon/transport/byte_queue.h"
+#include "common/byte_queue.h"
 #include "daemon/transport/content.h"
 #include "daemon/transport/large_writes.h"
 #include "daemon/transport/tcp/frame.h"

@@ -39,7 +39,7 @@ static void channel_free(struct rdma_channel *channel)
         event_free(channel->watchdog);
     for (size_t i = 0; i < channel->device_count; i++)
         device_unref(channel->devices[i]);
-    free(channel->backlog.data);
+    byte_queue_release(&channel->backlog);
     free(channel->own_rails);
     free(channel->peer_rails);
     free(channel);
@@ -88,21 +88,13 @@ static void check_progress(evutil_socket_t fd, short what, void *argument)
 
 static bool stage_messages(struct rdma_channel *channel)
 {
-    struct backlog *backlog = &channel->backlog;
-    if (backlog->start >= backlog->flushed)
+    if (!channel->flushed_bytes)
         return false;
     write_results(channel->context);
-    size_t taken =
-        lane_stage_messages(channel->ordered, (struct bytes){backlog->data + backlog->start,
-                                                             backlog->end - backlog->start});
-    backlog->start += taken;
-    if (backlog->start == backlog->end) {
-        backlog->start = backlog->flushed = backlog->end = 0;
-        if (backlog->capacity > BACKLOG_KEPT) {
-            free(backlog->data);
-            *backlog = (struct backlog){0};
-        }
-    }
+    size_t taken = lane_stage_messages(channel->ordered, byte_queue_peek(&channel->backlog));
+    channel->flushed_bytes -= MIN(taken, channel->flushed_bytes);
+    byte_queue_pop(&channel->backlog, taken);
+    byte_queue_trim(&channel->backlog, BACKLOG_KEPT);
     return taken != 0;
 }
 
@@ -125,39 +117,19 @@ void channel_pump(struct rdma_channel *channel)
         start_watchdog(channel);
 }
 
-static bool make_room(struct backlog *backlog, size_t size)
-{
-    if (size <= backlog->capacity - backlog->end)
-        return true;
-    size_t waiting = backlog->end - backlog->start;
-    size_t capacity = MAX(2 * (waiting + size), 4 * KIB);
-    uint8_t *data = malloc(capacity);
-    if (!data)
-        return false;
-    if (waiting)
-        memcpy(data, backlog->data + backlog->start, waiting);
-    free(backlog->data);
-    size_t flushed = MAX(backlog->flushed, backlog->start) - backlog->start;
-    *backlog = (struct backlog){data, capacity, 0, flushed, waiting};
-    return true;
-}
-
 static void queue_message(struct channel *base, struct bytes message)
 {
     struct rdma_channel *channel = channel_of(base);
-    struct backlog *backlog = &channel->backlog;
     struct error error;
     if (!message.size || channel->state > CHANNEL_READY)
         return;
-    if (backlog->end - backlog->start >
+    if (byte_queue_size(&channel->backlog) >
         MAX(channel->context->settings->limits.bookkeeping, WIRE_FRAME_MAX)) {
         error_set(&error, STATUS_RESOURCE_EXHAUSTED,
                   "the messages that wait for the peer exceed limits.bookkeeping");
-    } else if (!make_room(backlog, message.size)) {
+    } else if (!byte_queue_append(&channel->backlog, message)) {
         error_no_memory(&error);
     } else {
-        memcpy(backlog->data + backlog->end, message.data, message.size);
-        backlog->end += message.size;
         return;
     }
     channel_fail(channel, &error);
@@ -166,7 +138,7 @@ static void queue_message(struct channel *base, struct bytes message)
 static void flush(struct channel *base)
 {
     struct rdma_channel *channel = channel_of(base);
-    channel->backlog.flushed = channel->backlog.end;
+    channel->flushed_bytes = byte_queue_size(&channel->backlog);
     channel_pump(channel);
 }
 

@@ -5,6 +5,7 @@
  * for the rest. If any lane fails, the channel does. */
 #pragma once
 
+#include "common/byte_queue.h"
 #include "daemon/transport/verbs/lane.h"
 #include "daemon/transport/verbs/pairing.h"
 #include "daemon/transport/verbs/rdma.h"
@@ -15,15 +16,6 @@ enum channel_state {
     CHANNEL_FAILING, /* the owner has yet to hear */
     CHANNEL_FAILED,
     CHANNEL_CLOSING,
-};
-
-/* Message bytes that wait for slots. */
-struct backlog {
-    uint8_t *data;
-    size_t capacity;
-    size_t start;
-    size_t flushed; /* bytes after this go only in the company of earlier ones */
-    size_t end;
 };
 
 struct write;
@@ -63,7 +55,8 @@ struct rdma_channel {
     size_t device_count;
     size_t peer_rail_count;
 
-    struct backlog backlog;
+    struct byte_queue backlog; /* message bytes that wait for slots */
+    size_t flushed_bytes;      /* of the backlog; later ones go only together with these */
     struct content content;
 };
 

@@ -1,7 +1,7 @@
 /* Channels on one loop, with an owner that notes what they report. */
 #pragma once
 
-#include "daemon/transport/byte_queue.h"
+#include "common/byte_queue.h"
 #include "daemon/transport/memory.h"
 #include "daemon/transport/tcp/tcp.h"
 
