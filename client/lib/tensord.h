@@ -1,17 +1,21 @@
-/* libtensord: publish and receive tensors through this host's tensord. docs/c-api.md is the guide.
+/* libtensord: publish and receive tensors through this host's tensord.
+ * The guide is c-api.md, which is installed in share/doc/tensord with an example.
  *
  * Failure.  A call that can fail returns a status. Its last argument may be NULL; otherwise a
  *           failure puts an error there, which the caller frees, and a success leaves it alone.
  * Threads.  Any thread may make any call at any time, but must not use what another is freeing.
  *           The library installs no signal handler, prints nothing and never exits. It makes
- *           progress only inside calls; a thread of its own lives only during a large copy.
+ *           progress only inside calls, unless tensord_start_thread has given it a thread.
  * Fork.     In a child, an inherited client's calls fail with FAILED_PRECONDITION, and freeing
- *           what was inherited is harmless. Connect again there.
+ *           what was inherited is harmless. Connect again there. The parent never reuses a block
+ *           that it held at a fork, so the child's view changes only if the parent writes to it.
  * Restart.  If the daemon dies, operations in progress fail with UNAVAILABLE once it can no longer
  *           touch their buffers. The next call connects again; blocks and sites stay usable.
  * Growth.   Options begin with their size, and zero is every field's default. Structs that the
  *           library returns by pointer may gain fields at their end. The others never change.
- * Time.     Durations are nanoseconds. */
+ * Time.     Durations are nanoseconds. In options, 0 is the default and a negative one has run out
+ *           already, so make sure that `deadline - now` is never 0. A wait or a poll only looks if
+ *           its timeout is 0 or negative: unlike poll(2), "for ever" is TENSORD_FOREVER, not -1. */
 #ifndef TENSORD_H
 #define TENSORD_H
 
@@ -129,13 +133,44 @@ void tensord_close(tensord_client *client);
  * it. It may be called more than once, and tensord_close must still follow. */
 void tensord_disconnect(tensord_client *client);
 
-struct tensord_daemon_info {
+/* tensord_disconnect, but it waits no longer than `timeout_ns` for a daemon that does not answer.
+ * False means that the daemon may still write to a destination: call again, or poll, until it has
+ * ended. After true, tensord_close does not wait. */
+bool tensord_disconnect_within(tensord_client *client, int64_t timeout_ns);
+
+/* Whether it has been disconnected, or belongs to the parent of this process. */
+bool tensord_is_closed(tensord_client *client);
+
+struct tensord_thread_options {
+    size_t size;
+    /* May be NULL. Runs on the thread whenever events wait, and must take them all, with
+     * tensord_poll and a timeout of 0. It may make any call. Nothing progresses while it runs. */
+    void (*on_events)(void *context);
+    void *context;
+};
+
+/* Gives the client its one progress thread, which blocks every signal. Operations and flows then
+ * move, and idle memory is given back, while the caller computes; and slow work, such as making a
+ * receive's block or copying out of it, never happens inside tensord_poll. Disconnecting ends the
+ * thread, and waits for `on_events` to return. `options` may be NULL. */
+tensord_status tensord_start_thread(tensord_client *client,
+                                    const struct tensord_thread_options *options,
+                                    tensord_error **error);
+
+/* This struct and tensord_memory_info share their names with functions, so C++ needs the typedefs.
+ */
+#if defined(__cplusplus) && defined(__GNUC__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wshadow"
+#endif
+
+typedef struct tensord_daemon_info {
     uint64_t boot; /* changes when the daemon restarts */
     char host[256];
     char address[320]; /* what other hosts dial */
     char user[256];    /* the user's own namespace */
     char socket[112];
-};
+} tensord_daemon_info_t;
 
 /* What the daemon said when it last greeted this client. */
 void tensord_daemon_info(tensord_client *client, struct tensord_daemon_info *info);
@@ -170,20 +205,24 @@ bool tensord_is_shared(tensord_client *client, const void *data, size_t size);
 /* Gives every unused region back to the system now. */
 void tensord_trim(tensord_client *client);
 
-struct tensord_memory_info {
+typedef struct tensord_memory_info {
     uint64_t regions;      /* now */
     uint64_t region_bytes; /* their size */
     uint64_t used_bytes;   /* in blocks, snapshots that are still published included */
     uint64_t regions_made; /* ever */
-};
+} tensord_memory_info_t;
 void tensord_memory_info(tensord_client *client, struct tensord_memory_info *info);
+
+#if defined(__cplusplus) && defined(__GNUC__)
+#pragma GCC diagnostic pop
+#endif
 
 /* ---- Ranges and slices ---- */
 
 /* `count` pieces of `length` bytes. Piece i is at base + offset + stride * i, or with `indexes` at
  * base + offset + stride * indexes[i]. Without `indexes`, a count of 0 means 1. A list's pieces,
  * one after another, are the tensor's bytes. In a selection `base` is NULL, and offsets are in the
- * published bytes. A destination's pieces must not overlap: within one range that is refused. */
+ * published bytes. A destination whose pieces overlap is refused. */
 struct tensord_range {
     void *base;
     uint64_t offset;
@@ -192,6 +231,11 @@ struct tensord_range {
     uint64_t stride;
     const uint32_t *indexes;
 };
+
+/* INVALID_ARGUMENT if the ranges name any byte twice. It looks only at addresses, so the memory may
+ * be of any kind. */
+tensord_status tensord_ranges_apart(const struct tensord_range *ranges, size_t count,
+                                    tensord_error **error);
 
 /* Elements start <= i < stop along one dimension. */
 struct tensord_slice {
@@ -210,7 +254,8 @@ tensord_status tensord_slice_ranges(uint32_t dtype, const uint64_t *dims, size_t
 
 /* ---- Call sites ---- */
 
-/* Where a call came from. All zeros: the C caller's file and line, inside its thread's scopes. */
+/* Where a call came from. All zeros: the C caller's file, line and function, inside its thread's
+ * scopes. For source text or a whole stack in reports, make a site with tensord_intern_stack. */
 struct tensord_site {
     uint32_t table;
     int64_t handle;
@@ -257,7 +302,14 @@ void tensord_scope_pop(tensord_client *client);
  *
  * `op` may be NULL. Otherwise a call that returns TENSORD_OK sets *op, which the caller frees, and
  * any other sets it to NULL. Options, and all that they point to, are read during the call; only
- * lent memory and a receive's destination are used later. */
+ * lent memory and a receive's destination are used later.
+ *
+ * A start that fails makes no event, so check its status. With `op` NULL, only a TENSORD_NOTIFY
+ * event can tell of a later failure or a release, and a receive with no destination uses up its
+ * share and throws the bytes away.
+ *
+ * Without a progress thread, a receive into a new block needs a call into the library between the
+ * publish and its deadline, because the library makes the block once it knows the size. */
 
 enum {
     TENSORD_ASYNC = 1 << 0,
@@ -285,6 +337,10 @@ enum {
     /* Fail and remove. */
     TENSORD_PREFIX = 1 << 14,    /* `name` is a prefix: this makes them abort and clear */
     TENSORD_ALL_STEPS = 1 << 15, /* remove: every step of `name` */
+
+    /* Receive and flows. A daemon that lacks one fails the start as UNIMPLEMENTED. */
+    TENSORD_LOW_PRIORITY = 1 << 16,  /* other receives of this host go first */
+    TENSORD_WAIT_FOR_PEER = 1 << 17, /* try a peer that refuses connections until the deadline */
 };
 
 /* How the options of every operation begin. */
@@ -296,6 +352,14 @@ enum {
     const char *space; /* the namespace; NULL: default */ \
     const char *name;                                     \
     int64_t step
+
+/* `dims` counts only together with `rank`, and a rank of 0 is a scalar. In C this sets both:
+ * TENSORD_OPTIONS(publish, .dtype = TENSORD_FLOAT32, TENSORD_SHAPE(2, 3), ...). */
+#define TENSORD_SHAPE(...)                                                                   \
+    .rank = sizeof((uint64_t[]){__VA_ARGS__}) / sizeof(uint64_t), .dims = (const uint64_t[]) \
+    {                                                                                        \
+        __VA_ARGS__                                                                          \
+    }
 
 /* One tensor of a group, to publish. Items with the same `data` and size are tied: they move once.
  */
@@ -353,7 +417,9 @@ typedef enum tensord_mode {
     TENSORD_OPEN,    /* STAT, and for a group also fetches its contents: see tensord_op_group */
 } tensord_mode;
 
-/* One tensor of a group, or a slice of it, to read. */
+/* One tensor of a group, or a slice of it, to read. Two parts may have exactly the same
+ * destination, as tied weights do: the read then fails, and uses no share, unless their bytes are
+ * equal. Any other overlap is refused. */
 struct tensord_part {
     const char *name;
     const struct tensord_slice *slices;
@@ -395,7 +461,11 @@ struct tensord_receive_options {
 };
 
 /* Asks for a tensor, and waits for its publish until the timeout. Once it has ended, in any way,
- * nothing writes to its destination; after a failure the contents are undefined. */
+ * nothing writes to its destination; after a failure the contents are undefined.
+ *
+ * If this host's daemon is frozen, a receive still ends shortly after its deadline, with two
+ * exceptions: one whose destination is shared memory, which could not be kept quiet, and an
+ * asynchronous read without TENSORD_CONFIRM_LATER, which could still use up its share. */
 #define tensord_receive(...) tensord_receive_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_receive_at(const char *file, int line, const char *function,
                                   tensord_client *client,
@@ -434,13 +504,21 @@ tensord_status tensord_promise_at(const char *file, int line, const char *functi
                                   tensord_client *client, const struct tensord_key_options *options,
                                   tensord_op **op, tensord_error **error);
 
-/* Ends `target`, a promise or a receive with TENSORD_CONFIRM_LATER. The code TENSORD_OK keeps the
- * promise or confirms the delivery. Any other fails the promise's readers with this call's stack,
- * or leaves the tensor for another reader. The key in `options`, which may be NULL, is ignored. */
+/* Ends `target`: a promise, a stream that is being published, or a receive or flow with
+ * TENSORD_CONFIRM_LATER. The code TENSORD_OK keeps the promise, ends the stream or confirms the
+ * delivery. Any other fails the readers with this call's stack, or leaves the tensor for another
+ * reader. The key in `options`, which may be NULL, is ignored. */
 #define tensord_finish(...) tensord_finish_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_finish_at(const char *file, int line, const char *function,
                                  tensord_op *target, const struct tensord_fail_options *options,
                                  tensord_op **op, tensord_error **error);
+
+/* For a receive or flow with TENSORD_CONFIRM_LATER: confirms the delivery now, or as soon as it has
+ * succeeded. Unlike tensord_finish it waits for nothing, and cannot fail. */
+void tensord_confirm(tensord_op *op);
+
+/* Takes back a tensord_confirm. False if it is too late: the reader has counted. */
+bool tensord_hold(tensord_op *op);
 
 struct tensord_query_options {
     TENSORD_COMMON_OPTIONS;
@@ -469,13 +547,16 @@ tensord_wait_result tensord_wait(tensord_op *op, int64_t timeout_ns);
 /* The same, until nothing reads a lent publish's memory any more. */
 tensord_wait_result tensord_wait_released(tensord_op *op, int64_t timeout_ns);
 
-/* Asks that a receive end now. It still has to be waited for, and may yet succeed. Other
+/* Asks that a receive or a flow end now. It still has to be waited for, and may yet succeed. Other
  * operations, and those that have ended, are not affected. */
 void tensord_cancel(tensord_op *op);
 
 typedef enum tensord_event_kind {
     TENSORD_EVENT_DONE,
-    TENSORD_EVENT_RELEASED, /* follows DONE, once, for a lent publish that succeeded */
+    /* Once, for a lent publish whose DONE had TENSORD_OK, and never in the same batch as that. Free
+     * such an operation only now, or this event is lost. A lend that failed has none. */
+    TENSORD_EVENT_RELEASED,
+    TENSORD_EVENT_READY, /* a stream for which tensord_stream_wait timed out is ready now */
 } tensord_event_kind;
 
 struct tensord_event {
@@ -486,15 +567,25 @@ struct tensord_event {
 };
 
 /* Collects up to `capacity` events of operations started with TENSORD_NOTIFY, waiting for the
- * first. Returns 0 after a timeout, a signal, tensord_wake or tensord_close. */
+ * first. A batch has at most one event of each operation. Returns 0 after a timeout, a signal or
+ * tensord_wake. After tensord_disconnect it gives the events of all that was cancelled, and then
+ * returns 0 at once: see tensord_is_closed.
+ *
+ * Without a progress thread, a poll also makes receives' blocks and copies out of them, whatever
+ * its timeout. An event loop should start the thread, or receive into blocks that it made before.
+ */
 size_t tensord_poll(tensord_client *client, struct tensord_event *events, size_t capacity,
                     int64_t timeout_ns);
+
+/* Gives an operation the events of TENSORD_NOTIFY after its start, those that it has missed too. */
+void tensord_notify(tensord_op *op, uint64_t tag);
 
 /* Makes one tensord_poll return, the present one or else the next. */
 void tensord_wake(tensord_client *client);
 
 /* A descriptor that is readable when tensord_poll with a timeout of 0 has work, which may bring no
- * event. It is the same across reconnections, and the client owns it. -1 if none can be made. */
+ * event. It is the same across reconnections, and the client owns it. -1 if none can be made.
+ * Once it exists, starts and flushes never wait for room in the socket. */
 int tensord_fd(tensord_client *client);
 
 /* Sends what TENSORD_MORE has held back. */
@@ -533,8 +624,9 @@ struct tensord_result {
     size_t user_data_size;
     const struct tensord_range *mapped; /* TENSORD_MAP: the pieces */
     size_t mapped_count;
-    uint64_t count;   /* of keys removed, or of parts read */
-    const char *json; /* a query's answer */
+    uint64_t count;      /* of keys removed, or of parts read */
+    const char *json;    /* a query's answer */
+    const char *warning; /* NULL, or why a broadcast had to read from the source */
 };
 
 /* Whether `op` is known to have ended. This does no I/O: tensord_wait does. */
@@ -558,8 +650,10 @@ const char *tensord_op_reference(tensord_op *op);
 
 tensord_release tensord_op_release(const tensord_op *op);
 
-/* Forgets `op` and its events not yet collected. A receive in progress is cancelled; blocks that it
- * may still write are not reused until it ends, and other memory is not written again. */
+/* Forgets `op` and its events not yet collected. A receive in progress is cancelled, and ordinary
+ * memory is not written again. But the daemon may write to a destination in shared memory for a
+ * while yet, and only the allocator waits for that. To use such a block again yourself, first
+ * tensord_cancel, then tensord_wait, and only then free. */
 void tensord_op_free(tensord_op *op);
 
 /* ---- References ---- */
@@ -592,6 +686,122 @@ const void *tensord_group_metadata(const tensord_group *group, size_t *size);
 /* Equal for groups with the same names, dtypes, shapes, ties and metadata: a key for caches. */
 uint64_t tensord_group_hash(const tensord_group *group);
 void tensord_group_free(tensord_group *group);
+
+/* ---- Flows ----
+ *
+ * A flow is many requests for one purpose, and is waited for, cancelled and freed as one operation.
+ * It moves only during calls on its client, unless that has a progress thread. */
+
+/* Where one shard is: at `peer`, or wherever `reference` says. */
+struct tensord_source {
+    const char *peer;
+    const char *name; /* NULL: the gather's own */
+    const char *reference;
+};
+
+/* The shards of the tensor `name` join along `dim`, which counts from the end if it is negative.
+ * A NULL name stands for every tensor that no other entry names. */
+struct tensord_join {
+    const char *name;
+    int64_t dim;
+};
+
+struct tensord_gather_options {
+    TENSORD_COMMON_OPTIONS;
+    const struct tensord_source *sources; /* in the order in which they join */
+    size_t source_count;
+    const struct tensord_join *joins; /* any other tensor comes from the first source that has it */
+    size_t join_count;
+    tensord_mode mode;  /* TENSORD_READ, TENSORD_PEEK, or TENSORD_OPEN to only describe the parts */
+    int64_t timeout_ns; /* for all of it; default: the daemon's, for each request */
+
+    /* Slices are in the joined tensor. Sources that are no groups hold one tensor, whose name is ""
+     * or NULL. With `parts` NULL it is every tensor, whole, into one new block. */
+    const struct tensord_part *parts;
+    size_t part_count;
+
+    /* A gather with TENSORD_OPEN that has succeeded, in place of the key, sources and joins. */
+    tensord_op *opened;
+};
+
+/* Reads tensors that are split over several sources, which must be all groups, all tensors or all
+ * dead. Only the bytes asked for move. It counts as one reader of every source, or of none. With
+ * TENSORD_NEWEST all sources are at one step, and if that step is dropped before it has been read,
+ * the gather starts over. It takes the flags of a receive, but for TENSORD_MAY_ALLOCATE.
+ *
+ * tensord_op_part gives each part, and tied ones have the same `offset`. The rest of the result,
+ * and tensord_op_group, are the first source's. */
+#define tensord_gather(...) tensord_gather_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_gather_at(const char *file, int line, const char *function,
+                                 tensord_client *client,
+                                 const struct tensord_gather_options *options, tensord_op **op,
+                                 tensord_error **error);
+
+struct tensord_broadcast_options {
+    TENSORD_COMMON_OPTIONS;
+    const char *peer; /* the source, as for a receive */
+    const char *reference;
+    const char *const *hosts; /* the readers' peers: the same list for each of them */
+    size_t host_count;
+    size_t position;     /* this reader's place, from 1; default: by its daemon's name or address */
+    int64_t timeout_ns;  /* for all of it; default: the daemon's, for each request */
+    int64_t patience_ns; /* how long a reader waits for the one before it; default 10 s */
+
+    /* Destinations, without slices; a tensor that is in no group has the name "" or NULL. With
+     * `parts` NULL, the result is that of a whole receive into a new block. */
+    const struct tensord_part *parts;
+    size_t part_count;
+};
+
+/* Receives what all of `hosts` want. They form a chain and each passes every piece on, so the
+ * source sends it once; it needs only a publish for that many readers. A reader whose predecessor
+ * fails takes the rest from the source. What the next reader has not taken within twice the
+ * patience is dropped. Flags: TENSORD_CHECKSUM, TENSORD_CONFIRM_LATER, and those for "receive and
+ * flows". */
+#define tensord_receive_broadcast(...) tensord_receive_broadcast_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_receive_broadcast_at(const char *file, int line, const char *function,
+                                            tensord_client *client,
+                                            const struct tensord_broadcast_options *options,
+                                            tensord_op **op, tensord_error **error);
+
+/* A stream moves named tensors that need not fit in memory together, as a run of small groups. */
+struct tensord_stream_options {
+    TENSORD_COMMON_OPTIONS;
+    int64_t timeout_ns; /* for each wait for the other end; default: none to publish, and the
+                           daemon's to receive */
+    const char *peer;   /* to receive */
+    uint64_t window;    /* to publish: the most bytes held, or one tensor; default 1 GiB */
+    uint32_t readers;   /* to publish; default 1 */
+};
+
+/* Both return at once. Write each tensor, call tensord_finish on *stream, and wait for it: it ends
+ * when all has been read, and fails as ABORTED if every reader has left. Readers get the code,
+ * message and stack of a tensord_finish that fails, and never a piece of another run. A reader
+ * leaves by cancelling or freeing its stream, and the others carry on. */
+#define tensord_publish_stream(...) tensord_publish_stream_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_publish_stream_at(const char *file, int line, const char *function,
+                                         tensord_client *client,
+                                         const struct tensord_stream_options *options,
+                                         tensord_op **stream, tensord_error **error);
+#define tensord_receive_stream(...) tensord_receive_stream_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_receive_stream_at(const char *file, int line, const char *function,
+                                         tensord_client *client,
+                                         const struct tensord_stream_options *options,
+                                         tensord_op **stream, tensord_error **error);
+
+/* Waits until writing a tensor of `bytes`, or reading, would not wait for the other end. A stream
+ * that has ended is ready too. One thread at a time may write to a stream, or read from it. */
+tensord_wait_result tensord_stream_wait(tensord_op *stream, uint64_t bytes, int64_t timeout_ns);
+
+/* Waits for room, signals or not, and copies the tensor. With the flag TENSORD_HAND_OVER it keeps
+ * the caller's block instead, in which the tensor must lie in one piece. If the stream has failed,
+ * so does this. */
+tensord_status tensord_stream_write(tensord_op *stream, const struct tensord_item *item,
+                                    uint64_t flags, tensord_error **error);
+
+/* Waits for the next piece, signals or not. *piece is the whole receive of a group, for
+ * tensord_op_group, and the caller frees it. After the last, this succeeds and *piece is NULL. */
+tensord_status tensord_stream_read(tensord_op *stream, tensord_op **piece, tensord_error **error);
 
 /* ---- String tensors: their bytes are a serialised TensorProto ---- */
 
