@@ -2,7 +2,7 @@
 # current releases from conda-forge.
 CHECK_STEPS := unit sim integration
 TEST_STEPS := all lint unit unit-asan sim-asan fuzz demo integration-asan integration-tsan \
-	integration-lab test-python test-python-asan test-python-rdma test-install
+	integration-lab test-python test-python-asan test-python-rdma test-install test-released
 CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)

@@ -13,13 +13,17 @@ class Cluster:
         self.hosts, self.transport = hosts, transport
         self.daemons = []
 
-    def daemon(self, settings=None, on=0, start=True, **options):
-        """A new daemon on hosts[on], stopped and checked after the test. See Daemon for options."""
+    def daemon(self, settings=None, on=0, start=True, build=None, **options):
+        """A new daemon on hosts[on], stopped and checked after the test. See Daemon for options.
+
+        With `build`, the daemon, its clients and tensorctl are the programs in that folder.
+        """
+        host = self.hosts[on].with_build(build) if build else self.hosts[on]
         defaults = {
             "daemon.name": f"node{len(self.daemons) + 1}",
             "daemon.transport": self.transport,
         }
-        self.daemons.append(Daemon(self.hosts[on], {**defaults, **(settings or {})}, **options))
+        self.daemons.append(Daemon(host, {**defaults, **(settings or {})}, **options))
         return self.daemons[-1].start() if start else self.daemons[-1]
 
     def pair(self, settings=None, **options):

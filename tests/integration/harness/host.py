@@ -1,6 +1,7 @@
 """Where daemons and clients run. Machine, in tests/lab, has spawn, run, read and write."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import os
@@ -24,7 +25,16 @@ class Host(Machine):
         self.folder = self.mkdir(f"/tmp/tensord-test-{os.urandom(4).hex()}")
         self.serials = itertools.count(1)
         self.copies = {}
+        self.by_build = {build: self}
         return self
+
+    def with_build(self, build):
+        """The same host, running the programs of another folder."""
+        if build not in self.by_build:
+            other = self.by_build[build] = copy.copy(self)
+            vars(other).pop("probe", None)
+            other.build, other.folder, other.copies = build, self.scratch(), {}
+        return self.by_build[build]
 
     def scratch(self):
         """A new folder that any user can write, with a path short enough for a socket."""

@@ -1,0 +1,23 @@
+# `make test-released` builds the last release from the git history, and tests this tree with it.
+RELEASE := 9f5144a
+RELEASE_TREE := $(BUILD)/released/$(RELEASE)
+
+$(RELEASE_TREE)/Makefile:
+	@git cat-file -e '$(RELEASE)^{commit}' 2>/dev/null || { \
+		echo "the git history here lacks the release $(RELEASE):" \
+			"use a full clone, or run git fetch --unshallow" >&2; exit 1; }
+	@rm -rf $(@D) $(@D).part && mkdir -p $(@D).part
+	@git archive $(RELEASE) | tar -x -C $(@D).part
+	@mv $(@D).part $(@D)
+
+# With its own makefiles, and none of this run's variables. -O1 only makes the build shorter.
+$(RELEASE_TREE)/built: $(RELEASE_TREE)/Makefile
+	@echo "building the release $(RELEASE)"
+	@env -u MAKEFLAGS -u MAKELEVEL -u BUILD -u VARIANT -u WERROR \
+		make -C $(@D) CFLAGS=-O1 all python build/driver >$@.log 2>&1 || { tail -n 40 $@.log; exit 1; }
+	@mv $@.log $@
+
+.PHONY: test-released
+test-released: all python tested-programs $(RELEASE_TREE)/built
+	@$(PYTHON) -m pytest -q -p no:cacheprovider tests/released --build=$(BUILD) \
+		--release=$(RELEASE_TREE) $(PYTEST_FLAGS)
