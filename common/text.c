@@ -84,7 +84,24 @@ char *utf8_repair(struct bytes text, size_t *size)
 static bool moves_the_cursor(uint32_t value)
 {
     return (value >= 0x80 && value <= 0x9F) || (value >= 0x2028 && value <= 0x202E) ||
-           (value >= 0x2066 && value <= 0x2069);
+           (value >= 0x2066 && value <= 0x2069) || value == 0x061C || value == 0x200E ||
+           value == 0x200F;
+}
+
+void text_print_json(FILE *stream, struct bytes json)
+{
+    size_t printed = 0;
+    for (size_t at = 0, size; at < json.size; at += size) {
+        size = json.data[at] < 0x7F ? 1 : MAX(sequence_size_at(json, at), 1);
+        uint32_t value = code_point(json.data + at, size);
+        if (value == 0x7F || moves_the_cursor(value)) {
+            fwrite(json.data + printed, 1, at - printed, stream);
+            fprintf(stream, "\\u%04x", value);
+            printed = at + size;
+        }
+    }
+    if (printed < json.size)
+        fwrite(json.data + printed, 1, json.size - printed, stream);
 }
 
 void text_print_escaped(FILE *stream, struct bytes text)

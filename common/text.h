@@ -21,6 +21,9 @@ char *utf8_repair(struct bytes text, size_t *size);
  * direction overrides and stray bytes appear as \n, \x1b or \u202e. */
 void text_print_escaped(FILE *stream, struct bytes text);
 
+/* The same for encoded JSON, which has escaped the C0 controls itself. Its meaning is kept. */
+void text_print_json(FILE *stream, struct bytes json);
+
 /* Single-character edits from `a` to `b`, counting a swap as one; `limit + 1` if there are more. */
 unsigned text_distance(struct bytes a, struct bytes b, unsigned limit);
 

@@ -9,7 +9,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define THREADS_MAX 64
+#define THREADS_MAX 256
+#define WAITING_THREADS_MAX 64
+#define FINISHING_TIME_PER_TURN MILLISECOND
 
 STAILQ_HEAD(job_list, job);
 
@@ -20,6 +22,7 @@ struct queue {
     pthread_cond_t has_work;
     pthread_t threads[THREADS_MAX];
     unsigned thread_count;
+    unsigned thread_limit;
     unsigned idle_threads;
 };
 
@@ -28,7 +31,7 @@ struct workers {
     struct queue queues[QUEUE_COUNT];
     struct job_list finished;
     bool stopping;
-    unsigned threads_per_queue;
+    struct job_list finishing; /* taken from `finished`; only the loop touches it */
     size_t unfinished;
     int wake_fd;
     struct event *wake;
@@ -85,15 +88,19 @@ static void finish_jobs(evutil_socket_t fd, short what, void *argument)
     eventfd_t ignored;
     eventfd_read(fd, &ignored);
 
-    struct job_list jobs = STAILQ_HEAD_INITIALIZER(jobs);
     pthread_mutex_lock(&workers->lock);
-    STAILQ_CONCAT(&jobs, &workers->finished);
+    STAILQ_CONCAT(&workers->finishing, &workers->finished);
     pthread_mutex_unlock(&workers->lock);
 
-    for (struct job *job; (job = STAILQ_FIRST(&jobs));) {
-        STAILQ_REMOVE_HEAD(&jobs, link);
+    int64_t turn_end = monotonic_now() + FINISHING_TIME_PER_TURN;
+    for (struct job *job; (job = STAILQ_FIRST(&workers->finishing));) {
+        STAILQ_REMOVE_HEAD(&workers->finishing, link);
         workers->unfinished--;
         job->finish(job);
+        if (!STAILQ_EMPTY(&workers->finishing) && monotonic_now() >= turn_end) {
+            eventfd_write(fd, 1);
+            break;
+        }
     }
 }
 
@@ -107,13 +114,16 @@ struct workers *workers_new(struct event_base *base, unsigned threads_per_queue,
     }
     pthread_mutex_init(&workers->lock, NULL);
     STAILQ_INIT(&workers->finished);
-    workers->threads_per_queue = MIN(threads_per_queue, THREADS_MAX);
+    STAILQ_INIT(&workers->finishing);
     workers->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     int failure = workers->wake_fd < 0 ? errno : 0;
 
     /* One thread each from the start, so that a submit never depends on making one. */
     for (struct queue *queue = workers->queues; queue < workers->queues + QUEUE_COUNT; queue++) {
         queue->workers = workers;
+        queue->thread_limit = queue - workers->queues <= QUEUE_MEMORY
+                                  ? MIN(threads_per_queue, THREADS_MAX)
+                                  : WAITING_THREADS_MAX;
         STAILQ_INIT(&queue->jobs);
         pthread_cond_init(&queue->has_work, NULL);
         if (!failure)
@@ -140,8 +150,34 @@ void workers_submit(struct workers *workers, enum job_queue which, struct job *j
     bool all_busy = ++queue->waiting_jobs > queue->idle_threads;
     pthread_mutex_unlock(&workers->lock);
     pthread_cond_signal(&queue->has_work);
-    if (all_busy && queue->thread_count < workers->threads_per_queue)
+    if (all_busy && queue->thread_count < queue->thread_limit)
         add_thread(queue);
+}
+
+struct closing {
+    struct job job;
+    int fd;
+};
+
+static void run_close(struct job *job)
+{
+    close(CONTAINER_OF(job, struct closing, job)->fd);
+}
+
+static void finish_close(struct job *job)
+{
+    free(CONTAINER_OF(job, struct closing, job));
+}
+
+void workers_close(struct workers *workers, int fd)
+{
+    struct closing *closing = malloc(sizeof(*closing));
+    if (!closing) {
+        close(fd);
+        return;
+    }
+    *closing = (struct closing){{.run = run_close, .finish = finish_close}, fd};
+    workers_submit(workers, QUEUE_CLOSE, &closing->job);
 }
 
 bool workers_are_idle(const struct workers *workers)

@@ -8,11 +8,17 @@
 struct event_base;
 struct workers;
 
-/* Each queue has threads of its own, so a stuck name lookup delays no copy. */
+/* Each queue has threads of its own, so a job that is stuck delays no other kind. */
 enum job_queue {
+    /* These need a CPU, and get `threads_per_queue` at most. */
     QUEUE_COMPUTE, /* copies, checksums, parsing */
     QUEUE_MEMORY,  /* registration, unmapping */
-    QUEUE_LOOKUP,  /* host and user names */
+    /* These wait for somebody else, and get more threads, so that slow jobs leave room. */
+    QUEUE_LOOKUP,       /* user and group names; host names are in peer/lookup.h */
+    QUEUE_CONNECT,      /* RoCE connects, which look a neighbour up */
+    QUEUE_CLIENT_FILES, /* reading a file that a client passed */
+    QUEUE_CLOSE,        /* see workers_close */
+    QUEUE_HOST,         /* the survey of devices, and the daemon's own files */
     QUEUE_COUNT,
 };
 
@@ -28,6 +34,10 @@ struct workers *workers_new(struct event_base *base, unsigned threads_per_queue,
 
 /* Loop thread only. It cannot fail, and it never calls `finish` before it returns. */
 void workers_submit(struct workers *workers, enum job_queue which, struct job *job);
+
+/* Closes a descriptor that a client passed. That can block: it may be a lingering socket, a file on
+ * a dead server, or the last hold on gigabytes. Loop thread only. */
+void workers_close(struct workers *workers, int fd);
 
 /* True when every job has finished. */
 bool workers_are_idle(const struct workers *workers);

@@ -18,6 +18,15 @@ static const char *state_of(const struct route *route, const struct peer *peer, 
     return (route && route->dial) || (peer && peer->link_count) ? "connecting" : "idle";
 }
 
+static json_t *feature_names(uint64_t features)
+{
+    json_t *names = json_array();
+    for (uint64_t bit = 1; bit <= PEER_FEATURES_KNOWN; bit <<= 1)
+        if (features & bit)
+            json_array_append_new(names, json_string(peer_feature_name(bit)));
+    return names;
+}
+
 /* Either of `route` and `peer` may be NULL. */
 static void add_entry(struct listing *listing, const char *name, const char *address,
                       struct route *route, struct peer *peer)
@@ -31,14 +40,16 @@ static void add_entry(struct listing *listing, const char *name, const char *add
         link && link->terms.uses_rdma ? rdma_channel_rails(link->channel) : json_array();
     json_array_append_new(
         listing->entries,
-        json_pack("{s:o, s:o, s:s, s:s, s:b, s:o, s:o, s:o, s:I, s:I}", "name",
+        json_pack("{s:o, s:o, s:s, s:s, s:b, s:o, s:o, s:o, s:I, s:I, s:o, s:o}", "name",
                   json_of_string(name), "address", json_of_string(address), "state",
                   state_of(route, peer, error), "transport",
                   has_travelled ? known->last_transport : listing->likely_transport, "encrypted",
                   link && link_is_encrypted(link), "fallback_reason",
                   json_of_string(known->fallback_reason), "error", json_of_string(error), "rails",
                   rails, "sent_bytes", (json_int_t)known->sent_bytes, "received_bytes",
-                  (json_int_t)known->received_bytes));
+                  (json_int_t)known->received_bytes, "release",
+                  json_of_string(peer ? peer->hello.release : NULL), "features",
+                  feature_names(known->hello.features)));
     if (peer)
         peer->is_listed = true;
 }

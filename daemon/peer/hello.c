@@ -5,13 +5,7 @@
 #include "daemon/transport/tcp/tcp.h"
 
 #define PROTOCOL_VERSION 1
-
-enum feature {
-    FEATURE_TRAILERS = 1,
-    FEATURE_SETTLE = 2,
-    FEATURE_PING = 4,
-    FEATURES_NEEDED = FEATURE_TRAILERS | FEATURE_SETTLE | FEATURE_PING,
-};
+#define RELEASE_WITHOUT_NAME "0.1.0"
 
 static_assert((int)PB__HELLO__TRANSPORT__AUTO == TRANSPORT_AUTO &&
                   (int)PB__HELLO__TRANSPORT__RDMA == TRANSPORT_RDMA &&
@@ -28,11 +22,15 @@ static unsigned usable_streams(int64_t streams)
     return (unsigned)MIN(MAX(streams, 1), TCP_STREAMS_MAX);
 }
 
-struct hello hello_of_daemon(const struct context *context, const char *address)
+struct hello hello_of_daemon(const struct context *context, const char *address,
+                             struct key_name key)
 {
     const struct settings *settings = context->settings;
     struct hello hello = {
         .boot = context->boot,
+        .features = PEER_FEATURES_KNOWN,
+        .release = TENSORD_VERSION,
+        .key = key,
         .transport = settings->transport,
         .encrypt = settings->tcp.encrypt,
         .streams = usable_streams(settings->tcp.streams),
@@ -46,7 +44,9 @@ Pb__Hello hello_to_message(const struct hello *hello)
 {
     Pb__Hello message = PB__HELLO__INIT;
     message.version = message.oldest_version = PROTOCOL_VERSION;
-    message.features = FEATURES_NEEDED;
+    message.features = hello->features;
+    message.release = bytes_to_proto(bytes_of_string(hello->release));
+    message.key_name = bytes_to_proto(bytes_of_string(hello->key.text));
     message.boot = hello->boot;
     message.name = bytes_to_proto(bytes_of_string(hello->name));
     message.address = bytes_to_proto(bytes_of_string(hello->address.text));
@@ -63,22 +63,27 @@ bool hello_from_message(const Pb__Hello *message, struct hello *hello, struct er
                          "one daemon speaks protocol versions %u to %u and the other %d: upgrade "
                          "the older",
                          message->oldest_version, message->version, PROTOCOL_VERSION);
-    if (FEATURES_NEEDED & ~message->features)
+    if (PEER_FEATURES_NEEDED & ~message->features)
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          "a hello lacks the protocol features 0x%x",
-                         (unsigned)(FEATURES_NEEDED & ~message->features));
+                         (unsigned)(PEER_FEATURES_NEEDED & ~message->features));
     if (message->boot == 0 || message->name.len == 0 || message->name.data[0] == '\0' ||
         (unsigned)message->transport > TRANSPORT_TCP)
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          "a hello has no boot identity, no name, or an unknown transport");
     *hello = (struct hello){
         .boot = message->boot,
+        .features = message->features,
+        .release = RELEASE_WITHOUT_NAME,
         .transport = (enum transport_choice)message->transport,
         .encrypt = message->encrypt,
         .streams = usable_streams(message->streams),
     };
     copy_text(hello->name, sizeof(hello->name), bytes_from_proto(message->name));
     copy_text(hello->address.text, sizeof(hello->address.text), bytes_from_proto(message->address));
+    copy_text(hello->key.text, sizeof(hello->key.text), bytes_from_proto(message->key_name));
+    if (message->release.len)
+        copy_text(hello->release, sizeof(hello->release), bytes_from_proto(message->release));
     return true;
 }
 

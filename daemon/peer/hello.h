@@ -2,13 +2,18 @@
 #pragma once
 
 #include "common/address.h"
+#include "common/peer_features.h"
 #include "daemon/context.h"
+#include "daemon/peer/tls.h"
 #include "proto/hello.pb-c.h"
 
 #define PEER_NAME_MAX 255
 
 struct hello {
     uint64_t boot;
+    uint64_t features;
+    char release[32];
+    struct key_name key; /* the one that it dials with; empty if it did not say */
     char name[PEER_NAME_MAX + 1];
     struct address_text address;
     enum transport_choice transport;
@@ -16,7 +21,8 @@ struct hello {
     unsigned streams;
 };
 
-struct hello hello_of_daemon(const struct context *context, const char *address);
+struct hello hello_of_daemon(const struct context *context, const char *address,
+                             struct key_name key);
 
 /* The message borrows from `hello`. */
 Pb__Hello hello_to_message(const struct hello *hello);

@@ -121,7 +121,8 @@ struct link {
 
     /* Setting up. */
     struct hello our_hello;
-    char *our_obstacle; /* to RDMA, or NULL */
+    uint64_t their_features; /* an upgrade can change those of the peer, but ends the link */
+    char *our_obstacle;      /* to RDMA, or NULL */
     struct terms terms;
     bool is_rdma_to_blame; /* if it does not come up */
     uint64_t token;
@@ -185,6 +186,8 @@ bool error_stopping(struct error *error);
 bool remember_text(char **kept, const char *text);
 
 uint64_t random_token(void);
+
+struct hello peers_hello(const struct peers *peers);
 
 /* The address that [peers] has for a name, or NULL. */
 const char *named_address(const struct peers *peers, struct bytes name);
@@ -272,6 +275,9 @@ extern const struct channel_events link_channel_events;
 
 void link_flush(evutil_socket_t fd, short what, void *argument);
 void link_ping(struct link *link, uint64_t number);
+
+/* What the other end can do. The argument is a link. */
+uint64_t link_features(void *argument);
 
 /* probe.c */
 

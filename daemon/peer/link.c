@@ -186,6 +186,7 @@ struct link *link_new(struct peer *peer, struct error *error)
     }
     struct event_base *base = peer->peers->context->base;
     link->peer = peer;
+    link->their_features = peer->hello.features;
     link->timer = evtimer_new(base, on_timer, link);
     link->flush_now = evtimer_new(base, link_flush, link);
     link->flush_later = evtimer_new(base, link_flush, link);

@@ -226,7 +226,7 @@ static bool answer_hello(struct peers *peers, struct connection *connection,
                             : NULL;
     if (!peer)
         return false;
-    struct hello ours = hello_of_daemon(peers->context, peers->address.text);
+    struct hello ours = peers_hello(peers);
     Pb__Hello answer = hello_to_message(&ours);
     connection_send(connection, &CONTROL_OF(HELLO, hello, &answer));
     if (peer != peers->local)

@@ -89,7 +89,19 @@ static void reset(void *argument, const struct error *why)
     link_fail(argument, why);
 }
 
-const struct link_io link_io = {send_message, expose, write_content, stop_write, reset};
+uint64_t link_features(void *argument)
+{
+    const struct link *link = argument;
+    return link->their_features;
+}
+
+const struct link_io link_io = {
+    .send = send_message,
+    .expose = expose,
+    .write = write_content,
+    .stop_write = stop_write,
+    .reset = reset,
+};
 
 static void dispatch(struct link *link, const struct wire_message *message)
 {

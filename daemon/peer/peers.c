@@ -27,6 +27,11 @@ uint64_t random_token(void)
     return token | 1;
 }
 
+struct hello peers_hello(const struct peers *peers)
+{
+    return hello_of_daemon(peers->context, peers->address.text, tls_key_name(peers->tls));
+}
+
 const char *named_address(const struct peers *peers, struct bytes name)
 {
     const struct settings *settings = settings_of(peers);
@@ -68,7 +73,7 @@ bool peers_load_keys(struct peers *peers, const struct settings *next, struct er
 
 static bool meet_self(struct peers *peers, struct error *error)
 {
-    struct hello hello = hello_of_daemon(peers->context, peers->address.text);
+    struct hello hello = peers_hello(peers);
     if (!(peers->local = peer_new(peers, &hello, error)) ||
         !(peers->local_route = route_new(peers, bytes_of_string(hello.name), error)))
         return false;

@@ -31,8 +31,9 @@ bool peers_doctor(struct peers *peers, struct bytes peer, int64_t timeout, peers
                   void *argument, struct error *error);
 
 /* Sets "ports" (rdma_ports) and "peers": [{"name", "address", "state", "transport", "encrypted",
- * "fallback_reason", "error", "rails", "sent_bytes", "received_bytes"}]. A state is "idle",
- * "connecting", "up" or "down". A peer from [peers] is there even if it was never used. */
+ * "fallback_reason", "error", "rails", "sent_bytes", "received_bytes", "release", "features"}]. A
+ * state is "idle", "connecting", "up" or "down". A peer from [peers] is there even if it was never
+ * used. */
 void peers_describe(struct peers *peers, json_t *status);
 
 /* The first half of a reload: takes the keys of `next`, or fails and changes nothing. */

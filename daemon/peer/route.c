@@ -117,7 +117,7 @@ static void dial(struct route *route)
     struct peers *peers = route->peers;
     route->must_relink = false;
     route->dialled_at = monotonic_now();
-    route->our_hello = hello_of_daemon(peers->context, peers->address.text);
+    route->our_hello = peers_hello(peers);
     Pb__Hello hello = hello_to_message(&route->our_hello);
     struct error error;
     route->dial = dial_start(peers->context, peers->tls, &route->address,

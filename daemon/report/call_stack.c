@@ -179,7 +179,7 @@ bool call_stack_render(struct call_stack *stack, struct bytes encoded, enum stac
                                  .likeness = likeness_of(message)};
     arena_release(&arena);
 
-    stack->json_text = stack->json ? json_dumps(stack->json, LOG_JSON_FLAGS) : NULL;
+    stack->json_text = stack->json ? json_to_text(stack->json, LOG_JSON_FLAGS) : NULL;
     if (stack->text && stack->json_text)
         return true;
     call_stack_release(stack);

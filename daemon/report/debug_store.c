@@ -352,7 +352,7 @@ struct debug_store *debug_store_new(struct context *context, struct error *error
     }
     store->context = context;
     store->from_memory.queue = QUEUE_COMPUTE;
-    store->from_files.queue = QUEUE_LOOKUP;
+    store->from_files.queue = QUEUE_CLIENT_FILES;
     STAILQ_INIT(&store->from_memory.loads);
     STAILQ_INIT(&store->from_files.loads);
     return store;

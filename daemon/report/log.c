@@ -98,7 +98,7 @@ static bool print_json(FILE *stream, const struct log_entry *entry)
                              levels[entry->level].name, "message", json_of_bytes(entry->message));
     if (entry->fields)
         json_object_set(line, entry->name, entry->fields);
-    bool printed = line && json_dumpf(line, stream, LOG_JSON_FLAGS) == 0;
+    bool printed = line && json_print(stream, line, LOG_JSON_FLAGS);
     json_decref(line);
     return printed && fputc('\n', stream) != EOF;
 }
@@ -113,7 +113,7 @@ static void print_journal_field(FILE *stream, const char *key, const json_t *val
         text_print_escaped(stream, (struct bytes){(const uint8_t *)json_string_value(value),
                                                   json_string_length(value)});
     else
-        json_dumpf(value, stream, LOG_JSON_FLAGS);
+        json_print(stream, value, LOG_JSON_FLAGS);
     fputc('\0', stream);
 }
 

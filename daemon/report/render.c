@@ -119,7 +119,8 @@ json_t *render_json(const struct report_parts *parts)
 char *render_json_text(const struct report_parts *parts)
 {
     json_t *facts = json_of_facts(parts->failure);
-    char *members = json_object_size(facts) ? json_dumps(facts, LOG_JSON_FLAGS | JSON_EMBED) : NULL;
+    char *members =
+        json_object_size(facts) ? json_to_text(facts, LOG_JSON_FLAGS | JSON_EMBED) : NULL;
     json_decref(facts);
     char *text = NULL;
     if (members && asprintf(&text, "{%s,\"reader\":%s,\"producer\":%s}", members,

@@ -214,5 +214,6 @@ void lane_connect(struct lane *lane, const struct lane_end *remote)
     lane->pair.remote = *remote;
     lane->credits.peer_receives = remote->receives;
     /* On RoCE the kernel looks up the neighbour, which may never answer. */
-    submit(lane, lane->local.rail->lid ? QUEUE_COMPUTE : QUEUE_LOOKUP, run_connect, finish_connect);
+    submit(lane, lane->local.rail->lid ? QUEUE_COMPUTE : QUEUE_CONNECT, run_connect,
+           finish_connect);
 }

@@ -1,4 +1,5 @@
 #include "common/error.h"
+#include "common/json.h"
 #include "common/text.h"
 #include "tests/unit/suite.h"
 
@@ -64,8 +65,22 @@ START_TEST(distance_counts_edits_up_to_the_limit)
 }
 END_TEST
 
+START_TEST(json_escapes_what_a_terminal_acts_on_and_keeps_its_meaning)
+{
+    json_t *value = json_pack("{ss}", "\x7f", "\xc2\x9b[2J\x1b\u00e9\u2028\xe2\x80\x8f\\\x7fz");
+    char *text = json_to_text(value, JSON_COMPACT);
+    ck_assert_str_eq(text, "{\"\\u007f\":\"\\u009b[2J\\u001B\u00e9\\u2028\\u200f\\\\\\u007fz\"}");
+    json_t *read_back = json_loads(text, 0, NULL);
+    ck_assert(json_equal(value, read_back));
+    json_decref(read_back);
+    json_decref(value);
+    free(text);
+}
+END_TEST
+
 void add_tests(TCase *tests)
 {
+    tcase_add_test(tests, json_escapes_what_a_terminal_acts_on_and_keeps_its_meaning);
     tcase_add_loop_test(tests, text_is_repaired_and_escaped, 0, ARRAY_SIZE(samples));
     tcase_add_loop_test(tests, long_error_is_cut_between_characters, 0, 3);
     tcase_add_loop_test(tests, distance_counts_edits_up_to_the_limit, 0, ARRAY_SIZE(pairs));
