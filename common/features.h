@@ -3,8 +3,9 @@
 #pragma once
 
 enum local_feature {
-    LOCAL_FEATURE_TRIM = 1 << 0,          /* the Trim event */
-    LOCAL_FEATURE_PRIORITY = 1 << 1,      /* Receive.low_priority */
-    LOCAL_FEATURE_WAIT_FOR_PEER = 1 << 2, /* Receive.wait_for_peer */
-    LOCAL_FEATURE_MORE_TOPICS = 1 << 3,   /* an unknown Query topic fails as UNIMPLEMENTED */
+    LOCAL_FEATURE_TRIM = 1 << 0,             /* the Trim event */
+    LOCAL_FEATURE_PRIORITY = 1 << 1,         /* Receive.low_priority */
+    LOCAL_FEATURE_WAIT_FOR_PEER = 1 << 2,    /* Receive.wait_for_peer */
+    LOCAL_FEATURE_MORE_TOPICS = 1 << 3,      /* an unknown Query topic fails as UNIMPLEMENTED */
+    LOCAL_FEATURE_DIES_WITH_CLIENT = 1 << 4, /* Publish.dies_with_client */
 };

@@ -37,13 +37,20 @@ static void free_event(struct event **event)
     *event = NULL;
 }
 
+static enum stream_flush write_events(struct client *client, int attachment)
+{
+    enum stream_flush result = stream_flush(&client->stream, attachment);
+    client->is_write_blocked = result != FLUSH_DONE;
+    rendezvous_on_events_written(&client->caller, client->stream.written);
+    return result;
+}
+
 void client_disconnect(struct client *client, const char *how)
 {
     struct local *local = client->local;
-    stream_flush(&client->stream, -1);
+    write_events(client, -1);
     client->is_connected = false;
     LIST_REMOVE(client, link);
-    results_unlist(&client->results);
     local->services.context->counters.clients--;
 
     int pidfd = client->exited ? event_get_fd(client->exited) : -1;
@@ -97,6 +104,7 @@ static void turn_out(struct client *client, const struct error *why)
     log_warning("closing the connection of %s (pid %" PRIu32 ", uid %u): %s", client->process,
                 client->caller.pid, client->identity.credentials.uid, why->message);
     client_remember_refusal(client, 0, why);
+    write_events(client, -1);
     client->is_leaving = true;
     set_reading(client, false);
     rendezvous_caller_gone(client->local->services.rv, &client->caller, TURNED_OUT);
@@ -174,8 +182,7 @@ static void on_readable(evutil_socket_t fd, short what, void *argument)
 
 static void flush(struct client *client, int attachment)
 {
-    enum stream_flush result = stream_flush(&client->stream, attachment);
-    results_unlist(&client->results);
+    enum stream_flush result = write_events(client, attachment);
     if (result == FLUSH_WHEN_WRITABLE)
         event_add(client->writable, NULL);
     else if (result == FLUSH_LATER)
@@ -206,20 +213,6 @@ void client_hurry(struct client *client)
     event_active(client->flush, EV_TIMEOUT, 0);
 }
 
-/* The flush that is due anyway deals with whatever does not fit. */
-static void write_now(struct results *results)
-{
-    stream_flush(&CONTAINER_OF(results, struct client, results)->stream, -1);
-}
-
-void client_precede_peers(struct client *client)
-{
-    if (!client->is_connected || client->results.write)
-        return;
-    client->results.write = write_now;
-    LIST_INSERT_HEAD(&client->local->services.context->unwritten, &client->results, link);
-}
-
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
 {
     if (!client->is_connected)
@@ -230,6 +223,7 @@ void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
                     context->counters.bookkeeping_bytes <= context->settings->limits.bookkeeping;
     if (!client->has_lost_output)
         client->has_lost_output = !has_room || !stream_queue_frame(&client->stream, &event->base);
+    client->caller.events_end = client->has_lost_output ? UINT64_MAX : client->stream.queued;
     if (is_urgent || client->has_lost_output)
         client_hurry(client);
     else if (was_empty)
@@ -271,6 +265,9 @@ static void send_welcome(struct client *client, uint64_t id)
     welcome.host = bytes_to_proto(bytes_of_string(context->settings->name));
     welcome.address = bytes_to_proto(bytes_of_string(peers_address(local->services.peers)));
     welcome.user = bytes_to_proto(bytes_of_string(client->caller.user));
+    welcome.features = LOCAL_FEATURES;
+    welcome.timeout_ns = (uint64_t)context->settings->timeouts.receive;
+    welcome.grace_ns = (uint64_t)context->settings->timeouts.grace;
     Pb__Event event = PB__EVENT__INIT;
     event.id = id;
     event.kind_case = PB__EVENT__KIND_WELCOME;
@@ -296,6 +293,7 @@ bool client_greet(struct client *client, const Pb__Request *request, struct erro
         client->caller.pid = greeting->pid;
     if (greeting->has_pidfd)
         watch_process(client);
+    client->features = greeting->features;
     client->has_greeted = true;
     send_welcome(client, request->id);
     return true;

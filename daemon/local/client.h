@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arena.h"
+#include "common/features.h"
 #include "daemon/limits.h"
 #include "daemon/local/identity.h"
 #include "daemon/local/local.h"
@@ -11,6 +12,8 @@
 #include <bsd/sys/queue.h>
 
 #define LOCAL_PROTOCOL_VERSION 1
+#define LOCAL_FEATURES \
+    (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT)
 #define PROCESS_NAME_MAX 127
 
 struct local {
@@ -28,6 +31,7 @@ struct client {
     struct local *local;
     struct identity identity;
     char process[PROCESS_NAME_MAX + 1];
+    uint64_t features;
     struct job lookup;
 
     bool is_connected;
@@ -35,9 +39,9 @@ struct client {
     bool is_reading;
     bool has_lost_output; /* an event could not be queued, so the connection must end */
     bool is_leaving;
+    bool is_write_blocked;
     uint64_t unhurried_id; /* the request being handled, if its Done may wait */
     LIST_ENTRY(client) link;
-    struct results results;
     struct stream stream;
     struct event *readable;
     struct event *writable;
@@ -48,6 +52,7 @@ struct client {
     struct ordered_set regions;
     uint64_t region_count;
     uint64_t region_bytes;
+    int64_t trimmed_at;      /* when it was last sent Trim */
     uint32_t refused_region; /* the last that could not be attached */
     struct error *refusal;   /* why that was, or why the client is leaving; may be NULL */
 
@@ -73,8 +78,6 @@ bool client_greet(struct client *client, const Pb__Request *request, struct erro
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent);
 void client_hurry(struct client *client);
 
-/* What is queued will be written before the next message to a peer. */
-void client_precede_peers(struct client *client);
 /* Root and the daemon's own user see everyone's clients, waits and reports: for them, NULL. */
 const char *client_visible_user(const struct client *client);
 
@@ -85,9 +88,9 @@ bool client_handle(struct client *client, const Pb__Request *request, struct err
 void client_reply(struct client *client, uint64_t id, const struct error *error);
 void client_reply_with(struct client *client, uint64_t id, Pb__Done *done);
 void client_remember_refusal(struct client *client, uint32_t region, const struct error *error);
-/* Reports a request that a limit refused, and replies. */
+/* Reports a request that a limit refused, and replies. `count` is Done.count. */
 void client_reply_over_limit(struct client *client, const struct call *call, const char *phase,
-                             bool is_reader, const struct error *error);
+                             bool is_reader, uint64_t count, const struct error *error);
 
 /* An answer that comes later, perhaps after the client has gone. */
 struct pending_reply {
@@ -97,8 +100,9 @@ struct pending_reply {
 struct pending_reply *pending_reply_new(struct client *client, uint64_t id, struct error *error);
 void pending_reply_free(struct pending_reply *pending);
 
-/* regions.c */
-bool client_attach(struct client *client, const Pb__Attach *attach, struct error *error);
+/* regions.c. On a refusal, `trimmed` is how many others were asked to give memory back. */
+bool client_attach(struct client *client, const Pb__Attach *attach, uint64_t *trimmed,
+                   struct error *error);
 bool client_detach(struct client *client, uint32_t id, struct error *error);
 void client_detach_all(struct client *client);
 /* The list holds its memory until local_free_ranges. */

@@ -2,6 +2,7 @@
 #include "common/dtype.h"
 #include "common/json.h"
 #include "common/proto_convert.h"
+#include "common/text.h"
 #include "daemon/local/client.h"
 #include "daemon/peer/peers.h"
 #include "daemon/rendezvous/inspect.h"
@@ -10,6 +11,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#define TOPIC_SHOWN 64
 #define KEYS_PER_PAGE 1000
 #define WAITS_SHOWN 1000 /* of each kind */
 
@@ -248,8 +250,9 @@ bool client_query(struct client *client, const struct call *call, const Pb__Quer
     else if (is_topic(query, "list"))
         answer = list_keys(client, call, bytes_from_proto(query->argument), error);
     else
-        error_set(error, STATUS_UNIMPLEMENTED, "the daemon does not know the topic \"%.*s\"",
-                  BYTES_FORMAT(bytes_from_proto(query->topic)));
+        error_set(error, STATUS_UNIMPLEMENTED,
+                  "the daemon does not know the topic \"%.*s\": upgrade the daemon",
+                  BYTES_FORMAT(utf8_cut(bytes_from_proto(query->topic), TOPIC_SHOWN)));
     if (answer)
         reply_json(client, call->tag, answer);
     return answer != NULL;

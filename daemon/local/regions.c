@@ -8,6 +8,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* However often others are refused, a client gets Trim no more often than this. */
+#define TRIM_INTERVAL (100 * MILLISECOND)
+
 struct account {
     struct ordered_node node;
     uint64_t bytes;
@@ -40,10 +43,15 @@ uint64_t local_largest_account(const struct local *local)
     return largest;
 }
 
+static bool fits(uint64_t used, uint64_t size, uint64_t limit)
+{
+    return size <= limit && used <= limit - size;
+}
+
 static bool check_memory(uint64_t used, uint64_t size, uint64_t limit, const char *key,
                          struct error *error)
 {
-    return (size <= limit && used <= limit - size) ||
+    return fits(used, size, limit) ||
            error_set(error, STATUS_RESOURCE_EXHAUSTED,
                      "a region of %s would pass limits.%s (%s, with %s in use)",
                      text_of_size(size).text, key, text_of_size(limit).text,
@@ -62,13 +70,49 @@ static bool check_limits(const struct client *client, const struct account *acco
                         "memory_per_user", error);
 }
 
-static struct region *charge(struct client *client, uint64_t size, struct error *error)
+/* Asks for the idle regions that stand in the way of a new one. Returns how many clients were
+ * asked, now or a moment ago. */
+static uint64_t trim_others(struct client *refused, uint64_t user_bytes, uint64_t size)
+{
+    const struct context *context = client_context(refused);
+    const struct limit_settings *limits = &context->settings->limits;
+    bool is_host_full = !fits(context->counters.memory_bytes, size, limits->memory);
+    bool is_user_full = !fits(user_bytes, size, limits->memory_per_user);
+    if ((!is_host_full && !is_user_full) ||
+        !fits(refused->region_bytes, size, MIN(limits->memory, limits->memory_per_user)))
+        return 0;
+
+    Pb__Trim trim = PB__TRIM__INIT;
+    Pb__Event event = PB__EVENT__INIT;
+    event.kind_case = PB__EVENT__KIND_TRIM;
+    event.trim = &trim;
+    int64_t time = monotonic_now();
+    uint64_t asked = 0;
+    struct client *other;
+    LIST_FOREACH (other, &refused->local->clients, link) {
+        if (other == refused || !(other->features & LOCAL_FEATURE_TRIM) || !other->region_count ||
+            (is_user_full && strcmp(other->caller.user, refused->caller.user) != 0))
+            continue;
+        asked++;
+        /* Nor does Trim pile up behind events that the client is not reading. */
+        if (time - other->trimmed_at >= TRIM_INTERVAL && !other->is_write_blocked) {
+            other->trimmed_at = time;
+            client_send(other, &event, true);
+        }
+    }
+    return asked;
+}
+
+static struct region *charge(struct client *client, uint64_t size, uint64_t *trimmed,
+                             struct error *error)
 {
     struct local *local = client->local;
     uid_t uid = client->identity.credentials.uid;
     struct account *account = account_of(ordered_find(&local->accounts, 0, uid));
-    if (!check_limits(client, account, size, error))
+    if (!check_limits(client, account, size, error)) {
+        *trimmed = trim_others(client, account ? account->bytes : 0, size);
         return NULL;
+    }
     struct region *region = malloc(sizeof(*region));
     if (region && !account && (account = calloc(1, sizeof(*account))))
         ordered_insert(&local->accounts, &account->node, 0, uid);
@@ -98,7 +142,7 @@ static void refund(void *owner)
     free(region);
 }
 
-static bool open_region(struct client *client, const Pb__Attach *attach, int fd,
+static bool open_region(struct client *client, const Pb__Attach *attach, int fd, uint64_t *trimmed,
                         struct error *error)
 {
     if (attach->kind != MEMORY_MEMFD)
@@ -108,7 +152,8 @@ static bool open_region(struct client *client, const Pb__Attach *attach, int fd,
         return error_set(error, STATUS_INVALID_ARGUMENT, "region number %" PRIu32 " is not free",
                          attach->region);
     uint64_t size;
-    struct region *region = memory_measure(fd, &size, error) ? charge(client, size, error) : NULL;
+    struct region *region =
+        memory_measure(fd, &size, error) ? charge(client, size, trimmed, error) : NULL;
     if (!region)
         return false;
     region->memory = memory_open(client_context(client), fd, size, refund, region, error);
@@ -122,10 +167,11 @@ static bool open_region(struct client *client, const Pb__Attach *attach, int fd,
     return true;
 }
 
-bool client_attach(struct client *client, const Pb__Attach *attach, struct error *error)
+bool client_attach(struct client *client, const Pb__Attach *attach, uint64_t *trimmed,
+                   struct error *error)
 {
     int fd = stream_take_descriptor(&client->stream, error);
-    if (fd >= 0 && open_region(client, attach, fd, error))
+    if (fd >= 0 && open_region(client, attach, fd, trimmed, error))
         return true;
     if (fd >= 0)
         close(fd);

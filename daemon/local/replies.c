@@ -52,13 +52,15 @@ void pending_reply_free(struct pending_reply *pending)
     free(pending);
 }
 
-static void reply_failure(struct client *client, uint64_t id, const struct outcome *outcome)
+static void reply_failure(struct client *client, uint64_t id, const struct outcome *outcome,
+                          uint64_t count)
 {
     struct report report = {0};
     if (outcome->deserves_report)
         reports_add(client->local->services.reports, outcome->failure,
                     client->is_connected ? &report : NULL);
     Pb__Done done = PB__DONE__INIT;
+    done.count = count;
     done.code = outcome->failure->status;
     done.message = bytes_to_proto(outcome->failure->message);
     done.report = bytes_to_proto(bytes_of_string(report.text));
@@ -67,7 +69,7 @@ static void reply_failure(struct client *client, uint64_t id, const struct outco
 }
 
 void client_reply_over_limit(struct client *client, const struct call *call, const char *phase,
-                             bool is_reader, const struct error *error)
+                             bool is_reader, uint64_t count, const struct error *error)
 {
     const char *host = client_context(client)->settings->name;
     struct bytes user = bytes_of_string(client->caller.user);
@@ -86,7 +88,7 @@ void client_reply_over_limit(struct client *client, const struct call *call, con
     *(is_reader ? &failure.reader : &failure.producer) = user;
     *(is_reader ? &failure.reader_stack : &failure.producer_stack) = stack;
     reply_failure(client, call->tag,
-                  &(struct outcome){.failure = &failure, .deserves_report = true});
+                  &(struct outcome){.failure = &failure, .deserves_report = true}, count);
     free((void *)stack.data);
 }
 
@@ -133,7 +135,7 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
 {
     struct client *client = client_of(caller);
     if (outcome->failure) {
-        reply_failure(client, tag, outcome);
+        reply_failure(client, tag, outcome, 0);
         return;
     }
     Pb__Done done = PB__DONE__INIT;
@@ -141,7 +143,6 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
     if (outcome->meta) {
         meta = meta_to_proto(outcome->meta);
         done.meta = &meta;
-        client_precede_peers(client);
     }
     done.bytes = outcome->bytes;
     done.step = outcome->step;

@@ -38,6 +38,7 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .user_data = bytes_from_proto(message->user_data),
         .has_checksum = message->has_checksum,
         .checksum = message->checksum,
+        .dies_with_caller = message->dies_with_client,
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
     };
     /* In an exchange, that saves waking the client for an answer that it is not waiting for. */
@@ -148,6 +149,18 @@ static bool acknowledge(struct client *client, const struct call *call, bool suc
     return succeeded;
 }
 
+static bool attach(struct client *client, const struct call *call, const Pb__Attach *message,
+                   struct error *error)
+{
+    uint64_t trimmed = 0;
+    if (client_attach(client, message, &trimmed, error))
+        return acknowledge(client, call, true);
+    if (error->status != STATUS_RESOURCE_EXHAUSTED)
+        return false;
+    client_reply_over_limit(client, call, "attaching memory", false, trimmed, error);
+    return true;
+}
+
 /* On success, the reply has been sent or will be. */
 static bool start(struct client *client, const struct call *call, const Pb__Request *request,
                   struct error *error)
@@ -163,7 +176,7 @@ static bool start(struct client *client, const struct call *call, const Pb__Requ
     case PB__REQUEST__OPERATION_FINISH:
         return acknowledge(client, call, finish(client, call, request->finish));
     case PB__REQUEST__OPERATION_ATTACH:
-        return acknowledge(client, call, client_attach(client, request->attach, error));
+        return attach(client, call, request->attach, error);
     case PB__REQUEST__OPERATION_DETACH:
         return acknowledge(client, call, client_detach(client, request->detach->region, error));
     case PB__REQUEST__OPERATION_FAIL:
@@ -179,7 +192,8 @@ static bool start(struct client *client, const struct call *call, const Pb__Requ
     case PB__REQUEST__OPERATION_QUERY:
         return client_query(client, call, request->query, error);
     default:
-        return error_set(error, STATUS_UNIMPLEMENTED, "the daemon does not know this request");
+        return error_set(error, STATUS_UNIMPLEMENTED,
+                         "the daemon does not know this request: upgrade the daemon");
     }
 }
 
@@ -190,8 +204,6 @@ static const char *transfer_phase_of(const Pb__Request *request)
         return "publishing";
     case PB__REQUEST__OPERATION_RECEIVE:
         return "asking";
-    case PB__REQUEST__OPERATION_ATTACH:
-        return "attaching memory";
     default:
         return NULL;
     }
@@ -211,7 +223,8 @@ bool client_handle(struct client *client, const Pb__Request *request, struct err
     const char *phase = transfer_phase_of(request);
     if (phase && error->status == STATUS_RESOURCE_EXHAUSTED)
         client_reply_over_limit(client, &call, phase,
-                                request->operation_case == PB__REQUEST__OPERATION_RECEIVE, error);
+                                request->operation_case == PB__REQUEST__OPERATION_RECEIVE, 0,
+                                error);
     else
         client_reply(client, call.tag, error);
     return true;

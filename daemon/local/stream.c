@@ -179,9 +179,10 @@ bool stream_queue_descriptor(struct stream *stream, struct memory *memory)
 
 bool stream_queue_frame(struct stream *stream, const ProtobufCMessage *message)
 {
+    size_t size = protobuf_c_message_get_packed_size(message);
+    stream->queued += FRAME_HEAD + size;
     if (stream->is_deaf)
         return true;
-    size_t size = protobuf_c_message_get_packed_size(message);
     uint8_t *room = buffer_reserve(stream, &stream->output, FRAME_HEAD + size);
     if (!room)
         return false;
@@ -257,6 +258,7 @@ enum stream_flush stream_flush(struct stream *stream, int attachment)
             return give_up_or_wait(stream, errno);
         attachment = -1;
         output->start += (size_t)sent;
+        stream->written += (size_t)sent;
         stream->descriptors_unread += count;
         drop_departing(stream, count);
     }

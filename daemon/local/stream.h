@@ -24,6 +24,8 @@ struct stream {
     struct buffer output;
     struct buffer arrived;     /* ints: descriptors that no frame has taken yet */
     struct buffer departing;   /* struct memory pointers, whose descriptors are to be sent */
+    uint64_t queued;           /* bytes of events so far, with those that were thrown away */
+    uint64_t written;          /* how many of them the socket has taken */
     size_t descriptors_unread; /* sent, and perhaps still in the socket */
     bool is_deaf;              /* the client no longer reads, so output is thrown away */
 };

@@ -10,10 +10,15 @@ struct caller {
     const char *process;
     uint32_t pid;
     void (*destroy)(struct caller *caller);
+    /* Where the last event for it ends, in the stream of all its events. Its owner sets this. */
+    uint64_t events_end;
 
-    /* Kept by rendezvous, by tag. */
-    struct ordered_set receives;
-    struct ordered_set promises;
+    /* Kept by rendezvous. */
+    struct ordered_set receives;     /* by tag */
+    struct ordered_set promises;     /* by tag */
+    struct ordered_set publications; /* by age */
+    struct ordered_set unwritten;    /* receives, by where their success ends among its events */
+    bool is_gone;
     size_t receive_count;
 };
 

@@ -36,6 +36,8 @@ static void tell_caller(struct receive *receive, const struct outcome *outcome)
 
 static void retire(struct receive *receive)
 {
+    if (receive->state == RECEIVE_TOLD)
+        ordered_remove(&receive->site.caller->unwritten, &receive->in_unwritten);
     receive->state = RECEIVE_OVER;
     receive->attempt.is_open = false;
     ordered_remove(&receive->site.caller->receives, &receive->in_caller);
@@ -69,13 +71,27 @@ void receive_succeed(struct receive *receive)
         return;
     }
     tell_caller(receive, &outcome);
-    if (mode == MODE_MAP || (receive->confirm_later && mode_takes_share(mode))) {
-        receive->state = RECEIVE_HELD;
-        receive_free_if_unused(receive);
+    struct caller *caller = receive->site.caller;
+    if (!mode_takes_share(mode)) {
+        receive_settle(receive);
+        retire(receive);
         return;
     }
-    receive_settle(receive);
-    retire(receive);
+    receive->state = mode == MODE_MAP || receive->confirm_later ? RECEIVE_HELD : RECEIVE_TOLD;
+    if (receive->state == RECEIVE_TOLD)
+        ordered_insert(&caller->unwritten, &receive->in_unwritten,
+                       (int64_t)MIN(caller->events_end, INT64_MAX), receive->id);
+    receive_free_if_unused(receive);
+}
+
+void rendezvous_on_events_written(struct caller *caller, uint64_t position)
+{
+    for (struct ordered_node *node;
+         (node = ordered_first(&caller->unwritten)) && (uint64_t)node->major <= position;) {
+        struct receive *receive = ORDERED_OWNER(node, struct receive, in_unwritten);
+        receive_settle(receive);
+        retire(receive);
+    }
 }
 
 /* The caller frees its reader_stack. */
@@ -84,7 +100,7 @@ static struct failure failure_of(struct receive *receive)
     struct rendezvous *rv = receive->rv;
     const struct attempt *attempt = &receive->attempt;
     const char *route_name = receive->route ? receive->route->name : NULL;
-    bool knows_meta = attempt->is_matched || attempt->has_content || receive->state == RECEIVE_HELD;
+    bool knows_meta = attempt->is_matched || attempt->has_content || receive->state >= RECEIVE_TOLD;
     const struct tensor_meta *expected = receive->has_expectation ? &receive->expected : NULL;
     return (struct failure){
         .status = receive->verdict->status,
@@ -205,7 +221,9 @@ static void finish_receive(struct receive *receive, enum status status, struct b
                                  message.size ? message : bytes_of_string("the reader cancelled")));
         return;
     }
-    if (receive->state != RECEIVE_HELD)
+    /* A cancel that crosses a success comes too late, unless nobody is left to hear of that. */
+    bool is_unheard = receive->state == RECEIVE_TOLD && receive->site.caller->is_gone;
+    if (receive->state != RECEIVE_HELD && !is_unheard)
         return;
     if (status != STATUS_OK) {
         receive->verdict =
@@ -244,6 +262,7 @@ void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t 
 
 void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const char *how)
 {
+    caller->is_gone = true;
     struct error why;
     error_set(&why, STATUS_CANCELLED, "the reader, %s (pid %" PRIu32 "), %s", caller->process,
               caller->pid, how);
@@ -261,5 +280,11 @@ void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const 
             verdict_new(why.status, &promise->site, ROLE_PROMISED, bytes_of_string(why.message));
         promise_end(rv, promise, verdict);
         verdict_unref(verdict);
+    }
+
+    uint64_t age = 0;
+    for (struct ordered_node *node; (node = ordered_at_or_after(&caller->publications, 0, age));) {
+        age = node->minor + 1;
+        publication_orphan(rv, ORDERED_OWNER(node, struct publication, in_caller));
     }
 }

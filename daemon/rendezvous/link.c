@@ -72,7 +72,7 @@ bool rendezvous_peer_is_moving(const struct rv_peer *peer)
     TAILQ_FOREACH (receive, &peer->receives, link_in_peer) {
         bool has_begun = receive->attempt.is_matched || receive->attempt.has_content ||
                          receive->inbound.admitted;
-        if (receive->state < RECEIVE_HELD && has_begun)
+        if (receive->state < RECEIVE_TOLD && has_begun)
             return true;
     }
     struct ordered_node *node = ordered_first(&peer->serves);

@@ -14,6 +14,7 @@ static void destroy(struct rendezvous *rv, struct publication *publication)
     rv->io->free_ranges(publication->ranges);
     bookkeeping_refund(rv, &publication->charged);
     name_unref(rv, publication->name);
+    ordered_remove(&publication->site.caller->publications, &publication->in_caller);
     caller_unref(publication->site.caller);
     rv->counters->tensors--;
     free(publication);
@@ -95,6 +96,20 @@ void publication_revoke(struct rendezvous *rv, struct publication *publication,
     refuse_successor(rv, publication, STATUS_ABORTED, verdict->message);
     unlist(rv, publication, reason, "", "");
     fail_readers(rv, publication, verdict);
+}
+
+void publication_orphan(struct rendezvous *rv, struct publication *publication)
+{
+    if (!publication->dies_with_caller)
+        return;
+    if (publication->state == PUBLICATION_WAITING) {
+        refuse_successor(rv, publication_find(publication->name, publication->step),
+                         STATUS_CANCELLED, "its publisher has gone");
+    } else if (publication->state == PUBLICATION_LISTED) {
+        /* Reads in flight still finish, as for an evicted step. */
+        unlist(rv, publication, RELEASE_DROPPED, "", "");
+        publication_release_if_unused(rv, publication);
+    }
 }
 
 static void expire(struct rendezvous *rv, struct timer *timer)
@@ -236,7 +251,9 @@ static struct publication *publication_new(struct rendezvous *rv, const struct c
     publication->ttl = request->ttl ? request->ttl : rv->settings->timeouts.ttl;
     publication->since = now(rv);
     publication->site = site_hold(call->site);
+    ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, ++rv->sequence);
     publication->tag = call->tag;
+    publication->dies_with_caller = request->dies_with_caller;
     publication->is_snapshot = request->is_snapshot;
     publication->has_checksum = request->has_checksum;
     publication->checksum = request->checksum;

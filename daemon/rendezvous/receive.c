@@ -40,7 +40,7 @@ void receive_attach(struct receive *receive, struct rv_peer *peer)
 void receive_free_if_unused(struct receive *receive)
 {
     struct rendezvous *rv = receive->rv;
-    if (receive->state < RECEIVE_HELD || receive->work != RECEIVE_IDLE)
+    if (receive->state < RECEIVE_TOLD || receive->work != RECEIVE_IDLE)
         return;
     if (receive->buffer)
         rv->io->free_ranges(receive->buffer);
@@ -66,7 +66,7 @@ const char *receive_phase(const struct receive *receive)
     const struct attempt *attempt = &receive->attempt;
     if (receive->state == RECEIVE_ENDING)
         return "waiting for the sender to stop";
-    if (receive->state >= RECEIVE_HELD)
+    if (receive->state >= RECEIVE_TOLD)
         return "waiting for the reader to confirm";
     if (receive->state == RECEIVE_CHECKED)
         return "verifying the checksum";
@@ -195,7 +195,10 @@ static bool choose_peer(struct receive *receive)
         return false;
     if (receive->required_boot && receive->required_boot != peer->boot) {
         receive_fail_with(receive, STATUS_NOT_FOUND,
-                          "the reference is stale: %s has restarted, which emptied its table",
+                          "the reference is stale or leads to the wrong daemon: %s answers at its "
+                          "address, but did not make it. Either its maker was restarted, which "
+                          "emptied its table, or its maker is on another host and needs a "
+                          "daemon.listen or daemon.advertise that this host can reach",
                           peer->name);
         return false;
     }

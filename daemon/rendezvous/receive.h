@@ -9,6 +9,7 @@ enum receive_state {
     RECEIVE_ASKED,   /* a request is out */
     RECEIVE_CHECKED, /* the content is in, and its checksum is being computed */
     RECEIVE_ENDING,  /* it has failed, and waits until its buffer is quiet */
+    RECEIVE_TOLD,    /* it has succeeded, and the event that says so has yet to be written */
     RECEIVE_HELD,    /* it has succeeded, and its caller has yet to confirm */
     RECEIVE_OVER,
 };
@@ -44,8 +45,9 @@ struct receive {
     size_t charged;
 
     struct site site;
-    struct ordered_node in_caller; /* by tag, until RECEIVE_OVER */
-    struct rv_route *route;        /* until the caller is told */
+    struct ordered_node in_caller;    /* by tag, until RECEIVE_OVER */
+    struct ordered_node in_unwritten; /* during RECEIVE_TOLD */
+    struct rv_route *route;           /* until the caller is told */
     TAILQ_ENTRY(receive) link_in_route;
     struct rv_peer *peer;
     TAILQ_ENTRY(receive) link_in_peer;

@@ -110,6 +110,7 @@ struct publish_request {
     bool has_checksum;
     uint64_t checksum;
     bool is_snapshot;
+    bool dies_with_caller;
 };
 
 /* Takes the ranges. Unless it fails, one `done` comes, perhaps before it returns, and if that is a
@@ -143,7 +144,12 @@ void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag
 void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t tag,
                        enum status status, struct bytes message);
 
-/* Cancels the caller's receives and breaks its promises. `how` completes "the process ...". */
+/* The caller's events up to `position` have left this process. A receive is confirmed to its sender
+ * only after that: otherwise a crash could use up a share whose reader was never told. */
+void rendezvous_on_events_written(struct caller *caller, uint64_t position);
+
+/* Cancels the caller's receives, breaks its promises, and drops what was to die with it.
+ * `how` completes "the process ...". */
 void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const char *how);
 
 struct fail_request {

@@ -11,7 +11,7 @@
 
 static bool can_be_lazy(const struct receive *receive)
 {
-    return !receive->verdict && receive->state != RECEIVE_HELD && !peer_is_self(receive->peer) &&
+    return !receive->verdict && !peer_is_self(receive->peer) &&
            receive->options.mode != MODE_DECLINE && receive->inbound.bytes < LAZY_CONFIRM_BYTES;
 }
 

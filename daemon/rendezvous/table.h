@@ -47,6 +47,7 @@ static inline struct tensor_key name_key(const struct name *name, int64_t step)
 
 struct publication {
     struct ordered_node node;
+    struct ordered_node in_caller;
     struct name *name;
     int64_t step;
     enum {
@@ -70,6 +71,7 @@ struct publication {
     struct site site;
     uint64_t tag;
     bool is_snapshot;
+    bool dies_with_caller;
     bool has_checksum;
     uint64_t checksum;
     struct range_list *ranges;
@@ -103,6 +105,9 @@ void publication_return_share(struct rendezvous *rv, struct publication *publica
 /* Takes it out of the table for its owner, and fails the reads in flight with `verdict`. */
 void publication_revoke(struct rendezvous *rv, struct publication *publication,
                         enum release_reason reason, struct verdict *verdict);
+
+/* Its caller has gone. */
+void publication_orphan(struct rendezvous *rv, struct publication *publication);
 
 /* For a holder that has left the list. */
 void publication_release_if_unused(struct rendezvous *rv, struct publication *publication);

@@ -151,6 +151,7 @@ static void run_batch(struct rv_route *route, const struct tensor_meta *meta, in
     int64_t served = monotonic_now();
     for (size_t i = 0; i < sender.write_count; i++)
         rendezvous_on_content(reader.peer, sender.written[i], TENSOR_BYTES);
+    rendezvous_on_events_written(&reader.caller, 0);
     sender.write_count = 0;
     deliver(&sender, &reader);
     sender.busy += served - asked;

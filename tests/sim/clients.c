@@ -74,6 +74,7 @@ static void publish(struct host *host, int user)
         .user_data = {tensor->content, tensor->has_user_data},
         .checksum = XXH3_64bits(tensor->content, tensor->meta.bytes),
     };
+    request.dies_with_caller = one_in(6);
     request.keep_last = one_in(10);
     request.ttl = one_in(4) ? SECOND : 0;
     request.has_checksum = one_in(6);

@@ -58,6 +58,23 @@ bool host_finish_digest(struct host *host)
     return true;
 }
 
+bool host_write_event(struct host *host)
+{
+    for (int user = 0; user < USERS; user++) {
+        struct sim_caller *caller = host->callers[user];
+        if (caller->written == caller->caller.events_end)
+            continue;
+        caller->written++;
+        /* Only now has the reader been told, so the oracle objects to any earlier SETTLE. */
+        for (struct read *read = world.reads; read < world.reads + world.read_count; read++)
+            if (read->caller == caller && read->unwritten_at == caller->written)
+                oracle_on_confirmed(read);
+        rendezvous_on_events_written(&caller->caller, caller->written);
+        return true;
+    }
+    return false;
+}
+
 static struct bytes describe(const struct site *site, enum stack_role role, bool leaves_host)
 {
     (void)leaves_host;
@@ -118,7 +135,7 @@ void host_replace_caller(struct host *host, int user)
     host->callers[user] = sure_malloc(sizeof(struct sim_caller));
     *host->callers[user] = (struct sim_caller){
         {.references = 1, .user = user_names[user], .process = "job", .destroy = free_caller},
-        host,
+        .host = host,
     };
 }
 

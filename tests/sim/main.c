@@ -31,7 +31,8 @@ static bool step_machinery(void)
     size_t places = (size_t)HOSTS * HOSTS;
     size_t first = below(places);
     for (size_t i = first; i < first + places; i++)
-        if (end_step(end_at(i)) || (i % HOSTS == 0 && host_finish_digest(end_at(i)->host)))
+        if (end_step(end_at(i)) || (i % HOSTS == 0 && host_finish_digest(end_at(i)->host)) ||
+            (i % HOSTS == 1 && host_write_event(end_at(i)->host)))
             return true;
     return false;
 }

@@ -93,8 +93,9 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
     REQUIRE_IF_HONEST(candidates,
                       "a success has exactly what was published, by someone it may read");
     read->is_held = takes_share(read) && (read->holds || read->options.mode == MODE_MAP);
+    REQUIRE(read->caller, "a client that has gone uses no share");
     if (!read->is_held)
-        oracle_on_confirmed(read);
+        read->unwritten_at = ++read->caller->caller.events_end;
 }
 
 void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *outcome)

@@ -23,6 +23,7 @@ struct host;
 struct sim_caller {
     struct caller caller;
     struct host *host;
+    uint64_t written; /* of its events */
 };
 
 struct sim_key {
@@ -66,6 +67,7 @@ struct read {
     bool wants_buffer;
     bool has_ended;
     bool is_held;
+    uint64_t unwritten_at; /* not 0: where its success ends among its caller's unwritten events */
     struct tensor *tensor; /* what it read, where the bytes tell */
 };
 
@@ -161,6 +163,8 @@ void host_start(struct host *host);
 void host_crash(struct host *host);
 void host_replace_caller(struct host *host, int user);
 bool host_finish_digest(struct host *host);
+/* Writes the next event of some client. False if none waits. */
+bool host_write_event(struct host *host);
 void advance_clock(int64_t duration);
 /* Reads or writes a stream whose ranges lie in the simulation's own arrays. */
 uint8_t *byte_at(struct range_walk *walk, uint64_t position);
