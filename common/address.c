@@ -135,3 +135,15 @@ bool address_is_wildcard(const struct address *address)
     return strcmp(address->host, "0.0.0.0") == 0 ||
            (parse_ipv6(address->host, &v6) && IN6_IS_ADDR_UNSPECIFIED(&v6));
 }
+
+bool address_is_loopback(const struct address *address)
+{
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, address->host, &v4) == 1)
+        return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    if (parse_ipv6(address->host, &v6))
+        return IN6_IS_ADDR_LOOPBACK(&v6) ||
+               (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET);
+    return strcmp(address->host, "localhost") == 0;
+}

@@ -31,5 +31,9 @@ int address_resolve(const struct address *address, int flags, struct addrinfo **
 /* The numeric address of an IPv4 or IPv6 socket. An IPv4-mapped one comes out as IPv4. */
 struct address address_of_socket(const struct sockaddr *socket_address);
 
+/* Whether the host is 127.x.x.x, ::1 or localhost, which means another host to each that dials it.
+ */
+bool address_is_loopback(const struct address *address);
+
 /* Whether the host is 0.0.0.0 or ::, which can be listened on but not dialled. */
 bool address_is_wildcard(const struct address *address);

@@ -97,6 +97,15 @@ static bool is_credential(const char *path)
     return size && strncmp(path, folder, size) == 0 && strrchr(path, '/') == path + size;
 }
 
+bool cluster_key_check_mode(const char *path, mode_t mode, struct error *error)
+{
+    mode_t forbidden = S_IROTH | S_IWOTH | S_IWGRP | (is_credential(path) ? 0 : S_IRGRP);
+    return !(mode & forbidden) ||
+           error_set(error, STATUS_PERMISSION_DENIED,
+                     "other users can %s the key file %s (mode %04o): run `chmod 600` on it",
+                     mode & (S_IROTH | S_IRGRP) ? "read" : "write", path, mode & ALLPERMS);
+}
+
 /* `text` has room for FILE_SIZE_MAX bytes and a terminator. */
 static bool read_private_file(int fd, const char *path, char *text, struct error *error)
 {
@@ -106,12 +115,8 @@ static bool read_private_file(int fd, const char *path, char *text, struct error
     if (!S_ISREG(file.st_mode))
         return error_set(error, STATUS_INVALID_ARGUMENT, "the key file %s is not a regular file",
                          path);
-    mode_t forbidden = S_IROTH | S_IWOTH | S_IWGRP | (is_credential(path) ? 0 : S_IRGRP);
-    if (file.st_mode & forbidden)
-        return error_set(error, STATUS_PERMISSION_DENIED,
-                         "other users can %s the key file %s (mode %04o): run `chmod 600` on it",
-                         file.st_mode & (S_IROTH | S_IRGRP) ? "read" : "write", path,
-                         file.st_mode & ALLPERMS);
+    if (!cluster_key_check_mode(path, file.st_mode, error))
+        return false;
     ssize_t size = read(fd, text, FILE_SIZE_MAX + 1);
     if (size < 0)
         return error_set_errno(error, errno, "cannot read the key file %s", path);

@@ -4,6 +4,8 @@
 
 #include "common/error.h"
 
+#include <sys/types.h>
+
 #define CLUSTER_KEY_SIZE 32
 #define CLUSTER_KEYS_MAX 8
 
@@ -19,7 +21,10 @@ bool cluster_key_generate(const char *path, struct error *error);
 /* Refuses a file that other users can read or write. The caller wipes `keys` after use. */
 bool cluster_keys_read(const char *path, struct cluster_keys *keys, struct error *error);
 
-/* The same, but a missing file is generated first, with its folders. Daemons that share a home and
- * start together all get one key. */
+/* That refusal alone, for a file that the caller may not open. */
+bool cluster_key_check_mode(const char *path, mode_t mode, struct error *error);
+
+/* As cluster_keys_read, but a missing file is generated first, with its folders. Daemons that share
+ * a home and start together all get one key. */
 bool cluster_keys_read_or_generate(const char *path, struct cluster_keys *keys,
                                    struct error *error);

@@ -65,6 +65,7 @@ struct wire_message {
     /* Requests. */
     struct wire_target target;
     uint64_t capacity;
+    uint64_t part_start;
     struct bytes user;
     struct bytes groups;
     struct read_options options;
@@ -73,6 +74,7 @@ struct wire_message {
 
     /* META_DATA_UPDATE. */
     bool content_follows;
+    bool sends_parts;
     bool has_checksum;
     uint64_t checksum;
     uint64_t publication;

@@ -157,6 +157,7 @@ static bool load_request(const uint8_t *input, struct bytes tail, struct wire_me
     message->expects_details = trailer->expects_details;
     message->target.scatter = bytes_from_proto(trailer->targets);
     message->capacity = trailer->capacity;
+    message->part_start = trailer->part_start;
     return load_meta(input, trailer->options ? trailer->options->meta : NULL, message,
                      &storage->meta, error);
 }
@@ -189,6 +190,7 @@ static bool load_answer(const uint8_t *input, struct bytes tail, struct wire_mes
                       trailer->user_data.len, TENSOR_USER_DATA_MAX);
     message->number = trailer->receive_id;
     message->content_follows = trailer->content_follows;
+    message->sends_parts = trailer->sends_parts;
     message->has_checksum = trailer->has_checksum;
     message->checksum = trailer->has_checksum ? load_le(input + AT_CHECKSUM, 8) : 0;
     message->key.step = trailer->step;

@@ -129,6 +129,7 @@ static size_t append_request_trailer(const struct wire_message *message, uint8_t
     trailer.expects_details = message->expects_details;
     trailer.targets = bytes_to_proto(message->target.scatter);
     trailer.capacity = message->capacity;
+    trailer.part_start = message->part_start;
     return has_options(message) ? append_with_options(trailer, message, output, capacity)
                                 : append(&trailer.base, WIRE_FIXED_SIZE, output, capacity);
 }
@@ -151,6 +152,7 @@ static size_t append_answer_trailer(const struct wire_message *message, size_t a
     Pb__AnswerTrailer trailer = PB__ANSWER_TRAILER__INIT;
     trailer.receive_id = message->number;
     trailer.content_follows = message->content_follows;
+    trailer.sends_parts = message->sends_parts;
     trailer.has_checksum = message->has_checksum;
     trailer.step = message->key.step;
     trailer.publication = message->publication;

@@ -70,6 +70,7 @@ struct tcp_settings {
 struct timeout_settings {
     int64_t receive;    /* a receive's default deadline */
     int64_t ttl;        /* the default life of tensors, failures and aborts */
+    int64_t max_ttl;    /* the longest that may be asked for; 0: no limit */
     int64_t history;    /* how long a key that is gone is remembered */
     int64_t peer;       /* silence after which a link is lost */
     int64_t grace;      /* the wait for a cancel's answer before the link is reset */
@@ -82,6 +83,8 @@ struct timeout_settings {
 struct limit_settings {
     uint64_t memory;
     uint64_t memory_per_user;
+    int64_t user_share;    /* percent */
+    uint64_t arriving;     /* bytes */
     uint64_t debug_tables; /* bytes */
     uint64_t bookkeeping;  /* bytes of range lists, user data and socket buffers */
     int64_t regions;
@@ -99,13 +102,15 @@ struct limit_settings {
 struct settings {
     char *name;
     char *socket;
-    bool socket_is_default; /* then its folder is made if it is missing */
+    bool socket_is_default;     /* then its folder is made if it is missing */
+    const char *private_folder; /* from --private, or NULL */
     int64_t socket_mode;
     char *socket_group; /* or NULL */
     char *listen;       /* port 0: any free one */
     char *advertise;    /* or NULL */
     enum transport_choice transport;
-    char *key_file;
+    char *key_file;           /* NULL only for a private daemon whose user has no home */
+    char *key_original;       /* the file that key_file is systemd's copy of, or NULL */
     bool key_file_is_default; /* then it is made if it is missing */
     enum log_level log_level;
     enum log_format log_format;

@@ -177,7 +177,7 @@ void workers_close(struct workers *workers, int fd)
         return;
     }
     *closing = (struct closing){{.run = run_close, .finish = finish_close}, fd};
-    workers_submit(workers, QUEUE_CLOSE, &closing->job);
+    workers_submit(workers, QUEUE_CLIENT, &closing->job);
 }
 
 bool workers_are_idle(const struct workers *workers)

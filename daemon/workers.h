@@ -14,12 +14,12 @@ enum job_queue {
     QUEUE_COMPUTE, /* copies, checksums, parsing */
     QUEUE_MEMORY,  /* registration, unmapping */
     /* These wait for somebody else, and get more threads, so that slow jobs leave room. */
-    QUEUE_LOOKUP,       /* user and group names; host names are in peer/lookup.h */
+    QUEUE_CLIENT,       /* user and group names, and closing what clients sent */
     QUEUE_CONNECT,      /* RoCE connects, which look a neighbour up */
     QUEUE_CLIENT_FILES, /* reading a file that a client passed */
-    QUEUE_CLOSE,        /* see workers_close */
     QUEUE_HOST,         /* the survey of devices, and the daemon's own files */
     QUEUE_COUNT,
+    QUEUE_LOOKUP = QUEUE_CLIENT,
 };
 
 /* Lives inside the object that it works for, which must stay until `finish` is called. */

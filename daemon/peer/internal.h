@@ -21,7 +21,9 @@ struct peers {
     struct peer_listener *listener; /* NULL once stopping */
     struct address bound;
     struct address_text address;
+    bool key_has_no_file;
     bool is_stopping;
+    bool is_paused;
 
     struct peer *local;
     struct ordered_set by_boot; /* every peer but the local one */
@@ -84,6 +86,7 @@ struct route {
     int64_t refused_since; /* 0 unless every dial since then was refused */
     unsigned probe_count;
     bool must_relink;
+    bool is_watched; /* it has failed; if [peers] names it, it is dialled until it works again */
     bool is_surplus; /* it goes as soon as it is not needed */
     bool is_retired; /* its name means another address now, so it is not in `by_text` */
     char *error;     /* of the last dial, or NULL */
@@ -179,6 +182,10 @@ static inline bool link_is_encrypted(const struct link *link)
 
 /* peers.c */
 
+/* `listener_fd` and `key` are left by an upgrade, or are -1 and empty. */
+struct peers *peers_start(struct context *context, struct rendezvous *rv, int listener_fd,
+                          struct bytes key, struct error *error);
+
 /* Says that this daemon is stopping, and returns false. */
 bool error_stopping(struct error *error);
 
@@ -206,6 +213,9 @@ struct peer *peer_meet(struct peers *peers, const struct hello *hello, struct er
 
 /* One of its links is gone. `lasted` is how long that one was up, or negative if it never was. */
 void peer_on_link_ended(struct peer *peer, const struct ending *ending, int64_t lasted);
+
+/* Starts the lease afresh. For the local peer, that makes its link again. */
+void peer_renew_lease(struct peer *peer);
 
 /* In no useful order. NULL after the last. */
 struct peer *peer_first(struct peers *peers);
@@ -278,6 +288,10 @@ void link_ping(struct link *link, uint64_t number);
 
 /* What the other end can do. The argument is a link. */
 uint64_t link_features(void *argument);
+
+/* upgrade.c */
+
+void link_part_for_upgrade(struct link *link);
 
 /* probe.c */
 

@@ -4,6 +4,7 @@
  * to that peer, and the other follows, so both pick the same one of any number of connections. */
 #include "common/proto_convert.h"
 #include "daemon/peer/internal.h"
+#include "daemon/report/log.h"
 #include "daemon/transport/verbs/rdma.h"
 
 /* A try at a path that is still dead holds traffic up for timeouts.peer, so tries grow rarer. */
@@ -152,6 +153,11 @@ static void on_goodbye(struct link *link, const Pb__Goodbye *goodbye)
         remember_text(&link->peer->rdma_failure, NULL);
         link_close(link, goodbye->reason, NULL);
         break;
+    case PB__GOODBYE__REASON__UPGRADING:
+        if (link->up_at)
+            log_info("%s is upgrading, so its link closes for a moment", link->peer->hello.name);
+        link_close(link, goodbye->reason, NULL);
+        break;
     case PB__GOODBYE__REASON__DUPLICATE:
     case PB__GOODBYE__REASON__IDLE:
         link_close(link, goodbye->reason, NULL);
@@ -208,7 +214,9 @@ bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
     link->our_hello = *our_hello;
     connection_hand_over(control, &control_events, link);
     start_timer(link->timer, settings_of(peer->peers)->timeouts.peer);
-    if (leads(link) && peer->link)
+    if (peer->peers->is_paused)
+        link_part_for_upgrade(link);
+    else if (leads(link) && peer->link)
         link_close(link, PB__GOODBYE__REASON__DUPLICATE, NULL);
     else if (leads(link))
         send_accept(link);

@@ -12,18 +12,19 @@
 #include <unistd.h>
 
 #define ACCEPTS_PER_TURN 8
-#define PAUSE (20 * MILLISECOND)
+#define RETRY_DELAY (20 * MILLISECOND)
 /* A handshake that began with a good key is left alone this long, however many others wait. */
 #define PROMISING_TIME SECOND
 #define LOG_INTERVAL (10 * SECOND)
 
-struct stranger {
+/* A connection that has yet to prove the key and speak. */
+struct incoming {
     struct peer_listener *listener;
     struct connection *connection;
     struct event *deadline;
     int64_t arrived_at;
     struct sockaddr_storage from;
-    TAILQ_ENTRY(stranger) link;
+    TAILQ_ENTRY(incoming) link;
 };
 
 struct log_throttle {
@@ -39,9 +40,9 @@ struct peer_listener {
     int fd;
     struct address address;
     struct event *acceptable;
-    struct event *pause;
-    TAILQ_HEAD(, stranger) strangers; /* the oldest first */
-    int64_t stranger_count;
+    struct event *retry;
+    TAILQ_HEAD(, incoming) unproven; /* the oldest first */
+    int64_t unproven_count;
     struct log_throttle throttles[STATUS_COUNT]; /* so that a port scan hides no wrong key */
 };
 
@@ -60,89 +61,89 @@ static void log_seldom(struct peer_listener *listener, const struct error *error
     *throttle = (struct log_throttle){.quiet_until = now + LOG_INTERVAL};
 }
 
-static void stranger_free(struct stranger *stranger)
+static void incoming_free(struct incoming *incoming)
 {
-    TAILQ_REMOVE(&stranger->listener->strangers, stranger, link);
-    stranger->listener->stranger_count--;
-    connection_free(stranger->connection);
-    if (stranger->deadline)
-        event_free(stranger->deadline);
-    free(stranger);
+    TAILQ_REMOVE(&incoming->listener->unproven, incoming, link);
+    incoming->listener->unproven_count--;
+    connection_free(incoming->connection);
+    if (incoming->deadline)
+        event_free(incoming->deadline);
+    free(incoming);
 }
 
 static void refuse(void *owner, const struct error *why)
 {
-    struct stranger *stranger = owner;
+    struct incoming *incoming = owner;
     struct error error = *why;
-    struct address from = address_of_socket((struct sockaddr *)&stranger->from);
+    struct address from = address_of_socket((struct sockaddr *)&incoming->from);
     error_prefix(&error, "refused a connection from %s", address_format(&from).text);
-    stranger->listener->context->counters.refused_connections++;
-    log_seldom(stranger->listener, &error);
-    stranger_free(stranger);
+    incoming->listener->context->counters.refused_connections++;
+    log_seldom(incoming->listener, &error);
+    incoming_free(incoming);
 }
 
 static void on_opening(void *owner, const Pb__Control *opening)
 {
-    struct stranger *stranger = owner;
-    struct connection *connection = stranger->connection;
-    stranger->connection = NULL;
+    struct incoming *incoming = owner;
+    struct connection *connection = incoming->connection;
+    incoming->connection = NULL;
     struct error error;
-    if (stranger->listener->arrival(stranger->listener->owner, connection, opening, &error))
-        stranger_free(stranger);
+    if (incoming->listener->arrival(incoming->listener->owner, connection, opening, &error))
+        incoming_free(incoming);
     else
-        refuse(stranger, &error);
+        refuse(incoming, &error);
 }
 
-static const struct connection_events stranger_events = {on_opening, refuse};
+static const struct connection_events incoming_events = {on_opening, refuse};
 
 static void on_deadline(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd;
     (void)what;
-    struct stranger *stranger = argument;
+    struct incoming *incoming = argument;
     struct error error;
     error_set(&error, STATUS_DEADLINE_EXCEEDED, "it sent no hello within %s (timeouts.peer)",
-              text_of_duration(monotonic_now() - stranger->arrived_at).text);
-    refuse(stranger, &error);
+              text_of_duration(monotonic_now() - incoming->arrived_at).text);
+    refuse(incoming, &error);
 }
 
 static void admit(struct peer_listener *listener, int fd, const struct sockaddr_storage *from)
 {
     struct context *context = listener->context;
-    struct stranger *stranger = malloc(sizeof(*stranger));
-    if (!stranger) {
+    struct incoming *incoming = malloc(sizeof(*incoming));
+    if (!incoming) {
         close(fd);
         return;
     }
     struct error error;
     error_no_memory(&error);
-    *stranger = (struct stranger){
+    *incoming = (struct incoming){
         .listener = listener,
         .connection =
-            connection_new(context, listener->tls, fd, false, &stranger_events, stranger, &error),
-        .deadline = evtimer_new(context->base, on_deadline, stranger),
+            connection_new(context, listener->tls, fd, false, &incoming_events, incoming, &error),
+        .deadline = evtimer_new(context->base, on_deadline, incoming),
         .arrived_at = monotonic_now(),
         .from = *from,
     };
-    TAILQ_INSERT_TAIL(&listener->strangers, stranger, link);
-    listener->stranger_count++;
+    TAILQ_INSERT_TAIL(&listener->unproven, incoming, link);
+    listener->unproven_count++;
     struct timeval timeout = timeval_of(context->settings->timeouts.peer);
-    if (stranger->connection && stranger->deadline &&
-        evtimer_add(stranger->deadline, &timeout) == 0)
-        connection_poll(stranger->connection);
+    if (incoming->connection && incoming->deadline &&
+        evtimer_add(incoming->deadline, &timeout) == 0)
+        connection_poll(incoming->connection);
     else
-        refuse(stranger, &error);
+        refuse(incoming, &error);
 }
 
 /* Turning the newcomer away would let idle connections lock real peers out, so an old one goes. */
 static bool make_room(struct peer_listener *listener, const struct error *why)
 {
     int64_t now = monotonic_now();
-    struct stranger *stranger;
-    TAILQ_FOREACH (stranger, &listener->strangers, link) {
-        if (!tls_is_promising(connection_socket(stranger->connection)) ||
-            now - stranger->arrived_at > PROMISING_TIME) {
-            refuse(stranger, why);
+    struct incoming *incoming;
+    TAILQ_FOREACH (incoming, &listener->unproven, link) {
+        if (!tls_is_promising(connection_socket(incoming->connection)) ||
+            now - incoming->arrived_at > PROMISING_TIME) {
+            refuse(incoming, why);
             return true;
         }
     }
@@ -150,20 +151,20 @@ static bool make_room(struct peer_listener *listener, const struct error *why)
 }
 
 /* The port stays readable while connections wait, so the loop would spin. */
-static void pause_accepting(struct peer_listener *listener)
+static void accept_later(struct peer_listener *listener)
 {
-    struct timeval timeout = timeval_of(PAUSE);
-    if (evtimer_add(listener->pause, &timeout) == 0)
+    struct timeval timeout = timeval_of(RETRY_DELAY);
+    if (evtimer_add(listener->retry, &timeout) == 0)
         event_del(listener->acceptable);
 }
 
-static void resume_accepting(evutil_socket_t fd, short what, void *argument)
+static void on_retry(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd;
     (void)what;
     struct peer_listener *listener = argument;
     if (event_add(listener->acceptable, NULL) < 0)
-        pause_accepting(listener);
+        accept_later(listener);
 }
 
 static bool accept_one(struct peer_listener *listener)
@@ -178,7 +179,7 @@ static bool accept_one(struct peer_listener *listener)
         error_set_errno(&error, errno, "cannot accept a connection from a peer");
         log_seldom(listener, &error);
         if (!make_room(listener, &error))
-            pause_accepting(listener);
+            accept_later(listener);
     }
     return fd >= 0;
 }
@@ -189,17 +190,17 @@ static void on_acceptable(evutil_socket_t fd, short what, void *argument)
     (void)what;
     struct peer_listener *listener = argument;
     int64_t limit = listener->context->settings->limits.unauthenticated;
-    if (listener->stranger_count >= limit) {
+    if (listener->unproven_count >= limit) {
         struct error error;
         error_set(&error, STATUS_RESOURCE_EXHAUSTED,
                   "%" PRId64 " connections have yet to prove the key (limits.unauthenticated)",
-                  listener->stranger_count);
+                  listener->unproven_count);
         if (!make_room(listener, &error)) {
-            pause_accepting(listener);
+            accept_later(listener);
             return;
         }
     }
-    for (int i = 0; i < ACCEPTS_PER_TURN && listener->stranger_count < limit; i++) {
+    for (int i = 0; i < ACCEPTS_PER_TURN && listener->unproven_count < limit; i++) {
         if (!accept_one(listener))
             return;
     }
@@ -229,7 +230,7 @@ void peer_listener_reload(struct peer_listener *listener)
         log_warning("%s", error.message);
 }
 
-static bool start_listening(struct peer_listener *listener, struct error *error)
+static bool bind_port(struct peer_listener *listener, struct error *error)
 {
     const char *wanted = listener->context->settings->listen;
     struct address address;
@@ -248,7 +249,14 @@ static bool start_listening(struct peer_listener *listener, struct error *error)
             break;
     }
     freeaddrinfo(candidates);
-    if (listener->fd < 0)
+    return listener->fd >= 0;
+}
+
+static bool start_listening(struct peer_listener *listener, struct error *error)
+{
+    if (listener->fd >= 0)
+        evutil_make_socket_closeonexec(listener->fd);
+    else if (!bind_port(listener, error))
         return false;
     peer_listener_reload(listener);
     struct sockaddr_storage bound = {0};
@@ -258,13 +266,13 @@ static bool start_listening(struct peer_listener *listener, struct error *error)
     struct event_base *base = listener->context->base;
     listener->acceptable =
         event_new(base, listener->fd, EV_READ | EV_PERSIST, on_acceptable, listener);
-    listener->pause = evtimer_new(base, resume_accepting, listener);
-    return (listener->acceptable && listener->pause &&
+    listener->retry = evtimer_new(base, on_retry, listener);
+    return (listener->acceptable && listener->retry &&
             event_add(listener->acceptable, NULL) == 0) ||
            error_no_memory(error);
 }
 
-struct peer_listener *peer_listener_new(struct context *context, struct tls *tls,
+struct peer_listener *peer_listener_new(struct context *context, struct tls *tls, int inherited_fd,
                                         peer_listener_arrival *arrival, void *owner,
                                         struct error *error)
 {
@@ -274,8 +282,8 @@ struct peer_listener *peer_listener_new(struct context *context, struct tls *tls
         return NULL;
     }
     *listener = (struct peer_listener){
-        .context = context, .tls = tls, .arrival = arrival, .owner = owner, .fd = -1};
-    TAILQ_INIT(&listener->strangers);
+        .context = context, .tls = tls, .arrival = arrival, .owner = owner, .fd = inherited_fd};
+    TAILQ_INIT(&listener->unproven);
     if (start_listening(listener, error))
         return listener;
     peer_listener_free(listener);
@@ -287,18 +295,43 @@ struct address peer_listener_address(const struct peer_listener *listener)
     return listener->address;
 }
 
+int peer_listener_fd(const struct peer_listener *listener)
+{
+    return listener->fd;
+}
+
+void peer_listener_pause(struct peer_listener *listener)
+{
+    event_del(listener->acceptable);
+    event_del(listener->retry);
+}
+
+void peer_listener_resume(struct peer_listener *listener)
+{
+    on_retry(-1, EV_TIMEOUT, listener);
+}
+
+bool peer_listener_is_greeting(const struct peer_listener *listener)
+{
+    const struct incoming *incoming;
+    TAILQ_FOREACH (incoming, &listener->unproven, link)
+        if (monotonic_now() - incoming->arrived_at < GREETING_TIME)
+            return true;
+    return false;
+}
+
 void peer_listener_free(struct peer_listener *listener)
 {
     if (!listener)
         return;
-    struct stranger *stranger;
-    struct stranger *next;
-    TAILQ_FOREACH_SAFE (stranger, &listener->strangers, link, next)
-        stranger_free(stranger);
+    struct incoming *incoming;
+    struct incoming *next;
+    TAILQ_FOREACH_SAFE (incoming, &listener->unproven, link, next)
+        incoming_free(incoming);
     if (listener->acceptable)
         event_free(listener->acceptable);
-    if (listener->pause)
-        event_free(listener->pause);
+    if (listener->retry)
+        event_free(listener->retry);
     if (listener->fd >= 0)
         close(listener->fd);
     free(listener);

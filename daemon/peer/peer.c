@@ -18,7 +18,7 @@ static void on_lease_end(evutil_socket_t fd, short what, void *argument)
     (void)what;
     struct peer *peer = argument;
     struct error error;
-    if (peer->link_count || peer->peers->is_stopping)
+    if (peer->link_count || peer->peers->is_stopping || peer->peers->is_paused)
         return;
     if (!is_local(peer)) {
         log_debug("forgetting %s, which has had no link for timeouts.lease", peer->hello.name);
@@ -26,6 +26,13 @@ static void on_lease_end(evutil_socket_t fd, short what, void *argument)
     } else if (!link_to_self(peer, &error)) {
         start_timer(peer->lease, SELF_RELINK_DELAY);
     }
+}
+
+void peer_renew_lease(struct peer *peer)
+{
+    int64_t lease = is_local(peer) ? 0 : settings_of(peer->peers)->timeouts.lease;
+    peer->lease_end = monotonic_now() + lease;
+    start_timer(peer->lease, lease);
 }
 
 struct peer *peer_new(struct peers *peers, const struct hello *hello, struct error *error)
@@ -41,12 +48,12 @@ struct peer *peer_new(struct peers *peers, const struct hello *hello, struct err
     }
     peer->peers = peers;
     peer->hello = *hello;
-    peer->session = random_token();
+    /* The local one stays the same across an upgrade. */
+    peer->session = is_local(peer) ? hello->boot : random_token();
     if (!is_local(peer)) {
         ordered_insert(&peers->by_boot, &peer->by_boot, 0, hello->boot);
         peers->peer_count++;
-        peer->lease_end = monotonic_now() + settings_of(peers)->timeouts.lease;
-        start_timer(peer->lease, settings_of(peers)->timeouts.lease);
+        peer_renew_lease(peer);
     }
     return peer;
 }

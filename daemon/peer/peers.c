@@ -1,5 +1,7 @@
+#include "daemon/config/key_file.h"
 #include "daemon/peer/internal.h"
 #include "daemon/peer/listener.h"
+#include "daemon/report/log.h"
 #include "daemon/transport/verbs/rdma.h"
 
 #include <stdlib.h>
@@ -59,16 +61,42 @@ static void choose_address(struct peers *peers)
     peers->address = address_format(&address);
 }
 
+void peers_set_keys(struct peers *peers, const struct cluster_keys *keys)
+{
+    if (keys->count == 0 || tls_has_keys(peers->tls, keys))
+        return;
+    bool is_change = tls_key_count(peers->tls) > 0;
+    peers->key_has_no_file = false;
+    tls_set_keys(peers->tls, keys);
+    if (is_change)
+        log_info("the cluster keys have changed: dialling with %s, and accepting %zu",
+                 tls_key_name(peers->tls).text, keys->count);
+}
+
 bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error)
 {
     struct cluster_keys keys;
-    bool loaded = next->key_file_is_default
-                      ? cluster_keys_read_or_generate(next->key_file, &keys, error)
-                      : cluster_keys_read(next->key_file, &keys, error);
-    if (loaded)
-        tls_set_keys(peers->tls, &keys);
+    bool is_loaded = key_file_load(next, &keys, error);
+    if (is_loaded)
+        peers_set_keys(peers, &keys);
     explicit_bzero(&keys, sizeof(keys));
-    return loaded;
+    return is_loaded;
+}
+
+/* `inherited` is the key of the binary before an upgrade, or empty. */
+static void use_key_without_file(struct peers *peers, struct bytes inherited)
+{
+    struct cluster_keys keys = {.count = 1};
+    if (inherited.size)
+        memcpy(keys.secrets[0], inherited.data, CLUSTER_KEY_SIZE);
+    else
+        arc4random_buf(keys.secrets[0], CLUSTER_KEY_SIZE);
+    peers_set_keys(peers, &keys);
+    explicit_bzero(&keys, sizeof(keys));
+    peers->key_has_no_file = true;
+    log_message(address_is_loopback(&peers->bound) ? LEVEL_INFO : LEVEL_WARNING,
+                "there is no home to keep a cluster key in, so no other daemon can link to this "
+                "one: set daemon.key_file for that");
 }
 
 static bool meet_self(struct peers *peers, struct error *error)
@@ -81,7 +109,7 @@ static bool meet_self(struct peers *peers, struct error *error)
     return link_to_self(peers->local, error);
 }
 
-static bool start(struct peers *peers, struct error *error)
+static bool start(struct peers *peers, int listener_fd, struct bytes key, struct error *error)
 {
     const struct settings *settings = settings_of(peers);
     if (!(peers->tls = tls_new(error)) || !peers_load_keys(peers, settings, error) ||
@@ -89,15 +117,19 @@ static bool start(struct peers *peers, struct error *error)
         return false;
     if (settings->transport == TRANSPORT_RDMA && !rdma_is_usable(peers->rdma, error))
         return error_prefix(error, "transport = rdma, but RDMA cannot be used");
-    peers->listener = peer_listener_new(peers->context, peers->tls, link_on_arrival, peers, error);
+    peers->listener =
+        peer_listener_new(peers->context, peers->tls, listener_fd, link_on_arrival, peers, error);
     if (!peers->listener)
         return false;
     peers->bound = peer_listener_address(peers->listener);
+    if (tls_key_count(peers->tls) == 0)
+        use_key_without_file(peers, key);
     choose_address(peers);
     return meet_self(peers, error);
 }
 
-struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error)
+struct peers *peers_start(struct context *context, struct rendezvous *rv, int listener_fd,
+                          struct bytes key, struct error *error)
 {
     struct peers *peers = calloc(1, sizeof(*peers));
     if (!peers) {
@@ -108,10 +140,15 @@ struct peers *peers_new(struct context *context, struct rendezvous *rv, struct e
     peers->rv = rv;
     peers->text_seed = random_token();
     TAILQ_INIT(&peers->routes);
-    if (start(peers, error))
+    if (start(peers, listener_fd, key, error))
         return peers;
     peers_free(peers);
     return NULL;
+}
+
+struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error)
+{
+    return peers_start(context, rv, -1, (struct bytes){0}, error);
 }
 
 const char *peers_address(const struct peers *peers)

@@ -1,6 +1,8 @@
 /* Finding, authenticating and watching other daemons. Loop thread only. */
 #pragma once
 
+#include "common/byte_queue.h"
+#include "common/cluster_key.h"
 #include "daemon/context.h"
 #include "daemon/rendezvous/link.h"
 
@@ -39,6 +41,8 @@ void peers_describe(struct peers *peers, json_t *status);
 /* The first half of a reload: takes the keys of `next`, or fails and changes nothing. */
 bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error);
 
+void peers_set_keys(struct peers *peers, const struct cluster_keys *keys);
+
 /* The second half, once the context has the new settings. No link is dropped. */
 void peers_reload(struct peers *peers);
 
@@ -46,6 +50,29 @@ void peers_reload(struct peers *peers);
  * peers_route fails from then on. Run the loop until peers_are_stopped. */
 void peers_stop(struct peers *peers);
 bool peers_are_stopped(const struct peers *peers);
+
+/* An upgrade. A pause closes every link, the local one too, so that no receive fails at either end.
+ * Nothing is dialled and no lease ends, and daemons that dial wait at the open port. Ask
+ * peers_are_paused from a timer, since no event marks that moment. */
+void peers_pause(struct peers *peers);
+bool peers_are_paused(const struct peers *peers);
+void peers_resume(struct peers *peers);
+
+/* Appends what peers_take_over needs. That may hold a key, and names the descriptor of
+ * peers_listener_fd, which the caller keeps open across the exec. */
+bool peers_save(struct peers *peers, struct byte_queue *output, struct error *error);
+int peers_listener_fd(const struct peers *peers);
+
+/* Whether this binary can read what another saved. */
+bool peers_check_saved(struct bytes input, struct error *error);
+
+/* As peers_new, with the saved port, peers and routes. Only the local link is up. The context must
+ * have the old boot identity. */
+struct peers *peers_take_over(struct context *context, struct rendezvous *rv, struct bytes input,
+                              struct error *error);
+
+/* The peer with this boot identity, which may be this daemon's; or NULL. */
+struct rv_peer *peers_find(struct peers *peers, uint64_t boot);
 
 /* Once stopped, with every receive ended and every memory gone. Accepts NULL. */
 void peers_free(struct peers *peers);

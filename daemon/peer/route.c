@@ -144,7 +144,7 @@ static void review(evutil_socket_t fd, short what, void *argument)
     (void)what;
     struct route *route = argument;
     struct peers *peers = route->peers;
-    if (route->dial || peers->is_stopping || route == peers->local_route)
+    if (route->dial || peers->is_stopping || peers->is_paused || route == peers->local_route)
         return;
     if (route->peer && (route->peer->link_count || route->peer == peers->local))
         route->must_relink = false;

@@ -122,6 +122,24 @@ struct key_name tls_key_name(const struct tls *tls)
     return tls->names[0];
 }
 
+bool tls_accepts(const struct tls *tls, struct key_name name)
+{
+    for (size_t i = 0; i < tls->keys.count; i++)
+        if (strcmp(tls->names[i].text, name.text) == 0)
+            return true;
+    return false;
+}
+
+size_t tls_key_count(const struct tls *tls)
+{
+    return tls->keys.count;
+}
+
+struct bytes tls_first_key(const struct tls *tls)
+{
+    return (struct bytes){tls->keys.secrets[0], CLUSTER_KEY_SIZE};
+}
+
 bool tls_start(struct tls *tls, struct tcp_socket *socket, bool is_dialler, struct error *error)
 {
     if (!tcp_socket_start_tls(socket, tls->context, error))

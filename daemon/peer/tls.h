@@ -23,6 +23,14 @@ struct key_name {
 };
 struct key_name tls_key_name(const struct tls *tls);
 
+/* Whether a daemon that dials with this key is let in. */
+bool tls_accepts(const struct tls *tls, struct key_name name);
+
+size_t tls_key_count(const struct tls *tls);
+
+/* The secret of the key that dials. */
+struct bytes tls_first_key(const struct tls *tls);
+
 bool tls_start(struct tls *tls, struct tcp_socket *socket, bool is_dialler, struct error *error);
 
 enum handshake {

@@ -1,4 +1,4 @@
-/* A small table is decoded at once. Others wait in a lane, and go to a worker one at a time: that
+/* A small table is decoded at once. Others wait in a queue, and go to a worker one at a time: that
  * bounds the memory that decoding takes, and leaves the other workers to the transfers. */
 #include "daemon/report/debug_ticket.h"
 
@@ -17,7 +17,7 @@
 #define PROBLEM_MAX 256
 
 /* The first half of a SHA-256, so that nobody can make a table that passes for another's. */
-struct digest {
+struct table_hash {
     int64_t high;
     uint64_t low;
 };
@@ -35,8 +35,8 @@ struct debug_ticket {
     char problem[PROBLEM_MAX];
 };
 
-struct lane {
-    enum job_queue queue;
+struct load_queue {
+    enum job_queue workers;
     STAILQ_HEAD(, load) loads; /* the first is with a worker */
     size_t count;
 };
@@ -46,10 +46,11 @@ struct load {
     STAILQ_ENTRY(load) link;
     struct debug_store *store;
     struct debug_ticket *ticket; /* NULL once it is released */
-    struct lane *lane;           /* NULL for a small table */
+    struct load_queue *queue;    /* NULL for a small table */
     debug_loaded *loaded;
     void *argument;
     size_t charge;
+    bool is_restored; /* after an upgrade, so the limit has had its say */
 
     /* The worker's, while it runs. */
     bool is_wanted;
@@ -58,7 +59,7 @@ struct load {
     uint8_t *archive;
     size_t archive_size;
     struct records records;
-    struct digest digest;
+    struct table_hash digest;
     struct debug_table *table;
     struct error error;
 };
@@ -72,8 +73,9 @@ struct debug_store {
     struct context *context;
     struct ordered_set tables;
     size_t held; /* tables, tickets, and input that waits */
-    struct lane from_memory;
-    struct lane from_files; /* reading one can hang, as a name lookup can, and must delay no copy */
+    struct load_queue from_memory;
+    struct load_queue
+        from_files; /* reading one can hang, as a name lookup can, and must delay no copy */
 };
 
 static size_t limit_of(const struct debug_store *store)
@@ -114,7 +116,7 @@ static void dispose(struct debug_store *store, struct debug_table *table)
     workers_submit(store->context->workers, QUEUE_MEMORY, &disposal->job);
 }
 
-static bool digest_records(const struct records *records, struct digest *digest)
+static bool digest_records(const struct records *records, struct table_hash *digest)
 {
     EVP_MD_CTX *hash = EVP_MD_CTX_new();
     bool done = hash && EVP_DigestInit_ex(hash, EVP_sha256(), NULL);
@@ -171,7 +173,9 @@ static struct shared_table *share_table(struct debug_store *store, struct load *
         error_no_memory(&load->error);
         return NULL;
     }
-    if (!charge(store, load->table->size, &load->error)) {
+    if (load->is_restored) {
+        store->held += load->table->size;
+    } else if (!charge(store, load->table->size, &load->error)) {
         free(shared);
         return NULL;
     }
@@ -209,24 +213,24 @@ static void run_load(struct job *job)
     release_input(load);
 }
 
-static void start_first(struct lane *lane)
+static void start_first(struct load_queue *queue)
 {
-    struct load *load = STAILQ_FIRST(&lane->loads);
+    struct load *load = STAILQ_FIRST(&queue->loads);
     if (!load)
         return;
     load->is_wanted = load->ticket != NULL;
     load->size_limit = limit_of(load->store);
-    workers_submit(load->store->context->workers, lane->queue, &load->job);
+    workers_submit(load->store->context->workers, queue->workers, &load->job);
 }
 
 static void finish_load(struct job *job)
 {
     struct load *load = CONTAINER_OF(job, struct load, job);
     load->store->held -= load->charge;
-    if (load->lane) {
-        STAILQ_REMOVE_HEAD(&load->lane->loads, link);
-        load->lane->count--;
-        start_first(load->lane);
+    if (load->queue) {
+        STAILQ_REMOVE_HEAD(&load->queue->loads, link);
+        load->queue->count--;
+        start_first(load->queue);
         if (load->ticket)
             settle(load);
         else
@@ -282,10 +286,10 @@ static bool start_load(struct debug_store *store, struct load *load, struct erro
         workers_submit(store->context->workers, QUEUE_COMPUTE, &load->job);
         return true;
     }
-    load->lane = load->fd >= 0 ? &store->from_files : &store->from_memory;
-    STAILQ_INSERT_TAIL(&load->lane->loads, load, link);
-    if (++load->lane->count == 1)
-        start_first(load->lane);
+    load->queue = load->fd >= 0 ? &store->from_files : &store->from_memory;
+    STAILQ_INSERT_TAIL(&load->queue->loads, load, link);
+    if (++load->queue->count == 1)
+        start_first(load->queue);
     return true;
 }
 
@@ -304,16 +308,48 @@ struct debug_ticket *debug_store_add(struct debug_store *store, const struct deb
                               .fd = source->fd};
         if (copy_input(load, source, error) && start_load(store, load, error))
             return ticket;
+        load->fd = -1;
         release_input(load);
         debug_table_free(load->table);
     } else {
         error_no_memory(error);
-        if (source->fd >= 0)
-            close(source->fd);
     }
+    if (source->fd >= 0)
+        workers_close(store->context->workers, source->fd);
     free(load);
     free(ticket);
     return NULL;
+}
+
+struct debug_ticket *debug_ticket_copy(const struct debug_ticket *original, struct error *error)
+{
+    struct debug_ticket *ticket = malloc(sizeof(*ticket));
+    if (!ticket) {
+        error_no_memory(error);
+        return NULL;
+    }
+    *ticket = *original;
+    ticket->load = NULL;
+    if (ticket->shared)
+        ticket->shared->tickets++;
+    ticket->store->held += sizeof(*ticket);
+    return ticket;
+}
+
+struct debug_ticket *debug_store_restore(struct debug_store *store, struct records *records,
+                                         struct error *error)
+{
+    struct debug_ticket *ticket = debug_ticket_copy(&(struct debug_ticket){.store = store}, error);
+    struct load load = {
+        .store = store, .ticket = ticket, .is_restored = true, .fd = -1, .records = *records};
+    *records = (struct records){0};
+    if (ticket) {
+        decode(&load, SIZE_MAX);
+        settle(&load);
+    }
+    debug_table_free(load.table);
+    release_input(&load);
+    return ticket;
 }
 
 void debug_ticket_release(struct debug_ticket *ticket)
@@ -351,8 +387,8 @@ struct debug_store *debug_store_new(struct context *context, struct error *error
         return NULL;
     }
     store->context = context;
-    store->from_memory.queue = QUEUE_COMPUTE;
-    store->from_files.queue = QUEUE_CLIENT_FILES;
+    store->from_memory.workers = QUEUE_COMPUTE;
+    store->from_files.workers = QUEUE_CLIENT_FILES;
     STAILQ_INIT(&store->from_memory.loads);
     STAILQ_INIT(&store->from_files.loads);
     return store;

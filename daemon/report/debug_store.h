@@ -31,6 +31,13 @@ void debug_store_free(struct debug_store *store);
 struct debug_ticket *debug_store_add(struct debug_store *store, const struct debug_source *source,
                                      debug_loaded *loaded, void *argument, struct error *error);
 
+/* After an upgrade: takes the records, decodes them at once, and ignores the limit. Both give NULL
+ * only without memory. The original of a copy must not be loading. */
+struct records;
+struct debug_ticket *debug_store_restore(struct debug_store *store, struct records *records,
+                                         struct error *error);
+struct debug_ticket *debug_ticket_copy(const struct debug_ticket *original, struct error *error);
+
 /* Before the workers are freed. Accepts NULL. */
 void debug_ticket_release(struct debug_ticket *ticket);
 
