@@ -1,6 +1,6 @@
 # `make deps` installs the Debian packages that are missing. Named beside other goals, it installs
 # only what those need, and they wait for it.
-BUILD_PACKAGES := build-essential pkg-config libbsd-dev libevent-dev libibverbs-dev \
+BUILD_PACKAGES := build-essential pkg-config libbsd-dev libdlpack-dev libevent-dev libibverbs-dev \
 	ibverbs-providers libinih-dev libjansson-dev libprotobuf-c-dev protobuf-c-compiler \
 	libssl-dev libsystemd-dev libxxhash-dev libzip-dev python3-numpy
 DEB_PACKAGES := debhelper fakeroot
