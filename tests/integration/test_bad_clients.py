@@ -7,9 +7,9 @@ import random
 import struct
 
 import pytest
-from harness import KIB, MIB, Failure, eventually, fails
+from harness import KIB, MIB, eventually, fails
 from harness.raw import RawClient, bytes_meta, framed, memfd, request
-from harness.scenes import parked, transfer
+from harness.scenes import EndlessCopier, parked, transfer
 
 SIZE = 64 * KIB
 TOP = (1 << 64) - 1
@@ -118,12 +118,17 @@ def test_the_longest_durations_do_not_wrap_into_the_past(raw, target):
     target.wait_for(tensors=1, receives=2)
 
 
-def test_a_piece_repeated_without_end_is_refused_or_can_be_cancelled(raw, target):
+def test_too_many_pieces_are_refused(raw):
     pieces = [{"region": 1, "length": 1, "count": 1 << 40}]
-    with contextlib.suppress(Failure):
+    with fails("INVALID_ARGUMENT", "at most 16777216 pieces"):
         raw.call(name=b"x", publish={"meta": bytes_meta(1 << 40), "ranges": pieces})
-        raw.start(name=b"x", receive={"buffer": pieces, "checksum": True})
-        transfer(target, target)
+
+
+def test_an_endless_copy_can_be_cancelled(target):
+    hog = EndlessCopier(target)
+    copy = hog.start_copy(checksum=True)
+    transfer(target, target)
+    assert hog.cancel(copy) == "CANCELLED"
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import signal
 
 import pytest
 from harness import KIB, MIB, fails
-from harness.scenes import UNTOUCHED, parked, stalled_transfer, transfer
+from harness.scenes import UNTOUCHED, EndlessCopier, parked, stalled_transfer, transfer, within
 
 SHORT_GRACE = {"timeouts.grace": "200ms"}
+# A frame of messages on an unencrypted TCP link, whose first message has the type SETTLE.
+SETTLE = re.compile(rb"\x01\0{7}.{4}\0{8}\x10\0\0\0", re.S)
 
 
 def test_exact_at_every_size_around_a_boundary(ends, name):
@@ -42,16 +44,19 @@ def test_exact_or_failed_when_a_reader_wakes_after_a_drop_and_a_reuse(cluster, l
 
 
 def test_a_request_ends_by_its_deadline_and_names_the_cause(ends, name):
-    with fails("DEADLINE_EXCEEDED") as failure:
-        ends[1].client().receive(ends[0], name, timeout=0.1)
+    reader = ends[1].client()
+    parked(ends[0], reader, "later")  # the link is up, and a later deadline is first in line
+    with within(ends[1], 10), fails("DEADLINE_EXCEEDED") as failure:
+        reader.receive(ends[0], name, timeout=0.1)
     assert name in failure.value.report
+    assert failure.value.json["waited_seconds"] >= 0.1
 
 
 def test_a_request_ends_though_its_peer_is_frozen(cluster):
     a, b = cluster.pair({**SHORT_GRACE, "timeouts.peer": "1h"})
     reader = b.client()
     cancelled = parked(a, reader, "x", into=reader.alloc(64))
-    with a.frozen():
+    with a.frozen(), within(b, 10):
         late = reader.start_receive(a, "y", timeout=0.1)
         with fails("CANCELLED"):
             cancelled.cancel().wait()
@@ -86,7 +91,7 @@ def test_a_returned_buffer_stays_quiet_when_a_frozen_sender_wakes(cluster, large
         scene.receive.wait()
         scene.producer.start_publish("x", buffer=scene.lent, lend=True)
     scene.buffer.fill(UNTOUCHED)
-    # This takes over the request index, so late bytes must not complete it.
+    # The next request on the link, which the sender's late bytes must not reach either.
     successor = scene.reader.start_receive(a, "y", seed=2)
     a.thaw()
     scene.producer.publish("y", large, seed=2)
@@ -147,9 +152,15 @@ def test_one_clients_death_in_mid_transfer_fails_nobody_else(pair, large):
 
 def test_a_frozen_peer_delays_no_other(cluster, large):
     a, b = cluster.pair()
+    producer, readers = a.client(), [a.client(), cluster.daemon(on=1).client()]
+    buffers = [reader.alloc(256 * KIB) for reader in readers]
+    producer.publish("y", 256 * KIB, keep=True)
+    readers[1].receive(a, "y", seed=1, into=buffers[1])
     scene = stalled_transfer(a, b, large)
-    transfer(a, cluster.daemon(on=1), size=MIB)
-    transfer(a, a, size=MIB)
+    with within(a, 15):  # so half a second's delay of each would show
+        for reader, buffer in 15 * list(zip(readers, buffers)):
+            reader.receive(a, "y", seed=1, into=buffer)
+    assert a.counters()["links_lost"] == 0 and scene.publish.released(0) is None
     b.thaw()
     scene.receive.wait()
 
@@ -157,47 +168,52 @@ def test_a_frozen_peer_delays_no_other(cluster, large):
 @pytest.mark.root  # to trace the daemon
 def test_a_reader_has_its_result_before_the_sender_is_told(local):
     """Otherwise the death of the reader's daemon in between would lose the tensor."""
-    a, b = local.pair()
+    a, b = local.pair({"tcp.encrypt": False})
     producer, reader = a.client(), b.client()
     buffer = reader.alloc(2 * MIB)
-    producer.publish("x", 2 * MIB, seed=1)
-    tracer = b.trace("-yy", "-e", "sendto,sendmsg")
+    producer.publish("x", 2 * MIB, seed=1, user_data=b"result")
+    tracer = b.trace("-yy", "-xx", "-s", "4096", "-e", "sendto,sendmsg,write,writev")
     reader.receive(a, "x", seed=1, into=buffer)
     a.wait_for(tensors=0)
     tracer.send_signal(signal.SIGINT)
-    sockets = re.findall(r"^send\w+\(\d+<(UNIX|TCP)", tracer.finish().stderr, re.MULTILINE)
-    assert "UNIX" in sockets and sockets[-1] == "TCP"
+    writes = [
+        (socket, bytes.fromhex("".join(re.findall(r"\\x(..)", data))))
+        for socket, data in re.findall(
+            r"^\w+\(\d+<(UNIX|TCP)[^ ]* (.*)", tracer.finish().stderr, re.M
+        )
+    ]
+    result = [socket == "UNIX" and b"result" in data for socket, data in writes].index(True)
+    settle = [socket == "TCP" and bool(SETTLE.search(data)) for socket, data in writes].index(True)
+    assert result < settle
 
 
 def test_busy_workers_hold_up_no_cancel_and_no_small_transfer(local):
     a, b = local.pair({"daemon.workers": 1})
-    hog, reader = a.client(), b.client()
-    # A terabyte out of one block and into another keeps the only worker busy for minutes.
-    source = hog.alloc(MIB, seed=1).range(0, MIB, count=MIB, stride=0)
-    targets = [hog.alloc(128 * MIB).range(0, 128 * MIB)] * 8192
-    hog.publish("endless", MIB * MIB, ranges=[source], lend=True, keep=True)
-    endless = [
-        parked(a, hog, "endless", ranges=targets, checksum=checksum) for checksum in (False, True)
-    ]
+    hog, reader = EndlessCopier(a), b.client()
+    copies = [hog.start_copy(checksum) for checksum in (False, True)]
     with fails("CANCELLED"):
         parked(a, reader, "never").cancel().wait()
     transfer(a, b)
     transfer(a, a)
-    assert [op.outcome(0) for op in endless] == [None, None]
-    assert [op.cancel().outcome() for op in endless] == ["CANCELLED"] * 2
+    assert hog.claims() == 2
+    assert [hog.cancel(copy) for copy in copies] == ["CANCELLED"] * 2
 
 
 @pytest.mark.root
 def test_no_buffer_shows_another_users_bytes(cluster):
     a, b = cluster.pair({"daemon.socket_mode": "0666"})
-    size = 64 * KIB
-    transfer(a, b, "x", size, user=1)
-    producer, reader = a.client(user=2), b.client(user=2)
-    buffer = reader.alloc(size)
-    assert not any(buffer.read())
-    producer.publish("x", 10, seed=2)
-    assert reader.receive(a, "x", seed=2, into=buffer).shape == [10]
-    assert not any(buffer.read(10))
+    first, second = ((a.client(user=user), b.client(user=user)) for user in (1, 2))
+    # The sizes go inline, through the daemons' own buffers, and in bulk. Each time the other user
+    # has just moved more bytes under the same name, which a wrong length or cache would show.
+    for size in (200, 12 * KIB, 60 * KIB, 300 * KIB):
+        first[0].publish("x", size, seed=1, user_data=b"secret")
+        first[1].receive(a, "x", seed=1)
+        buffer = second[1].alloc(size)
+        for short in (size // 2 + 1, 0):
+            second[0].publish("x", short, seed=2)
+            got = second[1].receive(a, "x", seed=2, into=buffer.fill(UNTOUCHED))
+            assert (got.shape, got.user_data) == ([short], b"")
+            buffer.check(UNTOUCHED, offset=short, length=size - short, origin=short)
 
 
 def test_rdma_is_never_silently_replaced(lab):

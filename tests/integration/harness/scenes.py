@@ -1,8 +1,11 @@
 """Situations that several tests start from."""
 
+import contextlib
 from types import SimpleNamespace
 
-from harness.checks import WAIT, eventually
+from harness.checks import MIB, WAIT, eventually
+from harness.client import STATUSES
+from harness.raw import RawClient, bytes_meta, memfd
 
 UNTOUCHED = 0xBAD
 
@@ -53,3 +56,46 @@ def transfer(source, destination, name="proof", size=4096, **credentials):
     for daemon, client in ((source, producer), (destination, reader)):
         daemon.clients.remove(client)
         client.close()
+
+
+@contextlib.contextmanager
+def within(daemon, seconds):
+    """The block must end before a receive that `daemon` times. Keep the bound generous."""
+    timer = daemon.client().start_receive("local", "timer", timeout=seconds)
+    yield
+    assert timer.cancel().outcome() == "CANCELLED", f"it took more than {seconds} s"
+
+
+class EndlessCopier:
+    """Publishes one MiB a million times over. Copying that keeps a worker busy for minutes.
+
+    It speaks the protocol itself, since the library refuses a destination that overlaps itself.
+    """
+
+    def __init__(self, daemon):
+        self.daemon, self.client = daemon, RawClient(daemon)
+        with memfd(129 * MIB) as file:
+            self.client.attach(file)
+        source = [{"region": 1, "length": MIB, "count": MIB}]
+        publish = {"meta": bytes_meta(MIB * MIB), "ranges": source, "readers": 8}
+        self.client.call(name=b"endless", publish=publish)
+
+    def start_copy(self, checksum):
+        """Returns the request's id, once the daemon has given it the tensor."""
+        before = self.claims()
+        buffer = [{"region": 1, "offset": MIB, "length": 128 * MIB}] * 8192
+        number = self.client.start(
+            name=b"endless", receive={"buffer": buffer, "checksum": checksum}
+        )
+        eventually(lambda: self.claims() == before + 1)
+        return number
+
+    def claims(self):
+        return self.daemon.ctl_json("ls", "endless")["tensors"][0]["claimed"]
+
+    def cancel(self, number):
+        """Returns the status with which that copy ended."""
+        self.client.start(finish={"target": number, "code": STATUSES.index("CANCELLED")})
+        while (event := self.client.event()).id != number:
+            assert event.id == self.client.last_id or not event.done.code, event
+        return STATUSES[event.done.code]
