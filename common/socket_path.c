@@ -9,6 +9,12 @@
 #include <unistd.h>
 
 #define FILE_NAME "/tensord.sock"
+#define LINK_NAME "/runtime.sock"
+#define HOW_TO_START                                                              \
+    "start one with `tensord &` or `systemctl start tensord`, or in Python with " \
+    "tensord.private_daemon()"
+
+static_assert(sizeof(LINK_NAME) <= sizeof(FILE_NAME), "a folder has room for either name");
 
 struct folder {
     char text[SOCKET_PATH_SIZE - sizeof(FILE_NAME) + 1];
@@ -40,9 +46,8 @@ static bool is_private(const char *folder)
            !(status.st_mode & (S_IWGRP | S_IWOTH));
 }
 
-static bool runtime_folder(struct folder *folder)
+static bool runtime_folder(const char *runtime, struct folder *folder)
 {
-    const char *runtime = variable("XDG_RUNTIME_DIR");
     return runtime && runtime[0] == '/' && is_private(runtime) &&
            (size_t)snprintf(folder->text, sizeof(folder->text), "%s/tensord", runtime) <
                sizeof(folder->text);
@@ -53,33 +58,22 @@ static void temporary_folder(struct folder *folder)
     snprintf(folder->text, sizeof(folder->text), "/tmp/tensord-%u", (unsigned)geteuid());
 }
 
-static struct socket_path socket_in(const struct folder *folder)
+static struct socket_path path_in(const struct folder *folder, const char *name)
 {
     struct socket_path path;
-    stpcpy(stpcpy(path.text, folder->text), FILE_NAME);
+    stpcpy(stpcpy(path.text, folder->text), name);
     return path;
 }
 
-bool socket_path_default(struct socket_path *path, bool create, struct error *error)
+bool socket_path_make_folder(const char *folder, struct error *error)
 {
-    const char *chosen = variable("TENSORD_SOCKET");
-    if (chosen)
-        return socket_path_set(path, chosen, error);
-
-    struct folder folder;
-    if (!runtime_folder(&folder))
-        temporary_folder(&folder);
-    *path = socket_in(&folder);
-    if (!create)
-        return true;
-    if (mkdir(folder.text, 0700) < 0 && errno != EEXIST)
-        return error_set_errno(error, errno, "cannot make %s", folder.text);
-    if (!is_private(folder.text))
-        return error_set(error, STATUS_PERMISSION_DENIED,
-                         "%s is not a private folder of this user: remove it, or choose a socket "
-                         "with TENSORD_SOCKET",
-                         folder.text);
-    return true;
+    if (mkdir(folder, 0700) < 0 && errno != EEXIST)
+        return error_set_errno(error, errno, "cannot make %s", folder);
+    return is_private(folder) ||
+           error_set(error, STATUS_PERMISSION_DENIED,
+                     "%s is not a private folder of this user: remove it, or choose a socket "
+                     "with TENSORD_SOCKET",
+                     folder);
 }
 
 /* Returns the socket, or minus errno. */
@@ -108,14 +102,85 @@ static bool is_absent(int result)
     return result == -ENOENT || result == -ECONNREFUSED;
 }
 
+void socket_path_remove_dead_link(void)
+{
+    struct folder folder;
+    temporary_folder(&folder);
+    struct socket_path link = path_in(&folder, LINK_NAME);
+    if (!is_private(folder.text))
+        return;
+    int result = dial(&link, 0);
+    if (result >= 0)
+        close(result);
+    else if (is_absent(result))
+        unlink(link.text);
+}
+
+/* The link of a daemon that still runs is left alone. A failure costs only those clients that
+ * have another XDG_RUNTIME_DIR. */
+static void leave_link(const struct socket_path *target)
+{
+    struct folder folder;
+    temporary_folder(&folder);
+    struct error ignored;
+    socket_path_remove_dead_link();
+    if (socket_path_make_folder(folder.text, &ignored))
+        (void)!symlink(target->text, path_in(&folder, LINK_NAME).text);
+}
+
+bool socket_path_default(struct socket_path *path, bool create, struct error *error)
+{
+    const char *chosen = variable("TENSORD_SOCKET");
+    if (chosen)
+        return socket_path_set(path, chosen, error);
+
+    struct folder folder;
+    bool is_in_runtime = runtime_folder(variable("XDG_RUNTIME_DIR"), &folder);
+    if (!is_in_runtime)
+        temporary_folder(&folder);
+    *path = path_in(&folder, FILE_NAME);
+    if (create && !socket_path_make_folder(folder.text, error))
+        return false;
+    if (create && is_in_runtime)
+        leave_link(path);
+    return true;
+}
+
 static int explain(int result, const struct socket_path *path, struct error *error)
 {
     if (result >= 0)
         return result;
-    error_set_errno(error, -result, "cannot connect to tensord at %s", path->text);
     if (is_absent(result))
-        error->status = STATUS_UNAVAILABLE;
+        error_set(error, STATUS_UNAVAILABLE,
+                  "cannot connect to tensord at %s: %s: start one there with `tensord --set "
+                  "daemon.socket=%s &`",
+                  path->text, strerror(-result), path->text);
+    else
+        error_set_errno(error, -result, "cannot connect to tensord at %s", path->text);
     return -1;
+}
+
+struct candidate {
+    struct folder folder;
+    const char *name;
+};
+
+/* Where the user's own daemon may be, the likeliest first. Returns how many there are. */
+static size_t list_candidates(struct candidate candidates[4])
+{
+    struct folder folder;
+    size_t count = 0;
+    if (runtime_folder(variable("XDG_RUNTIME_DIR"), &folder))
+        candidates[count++] = (struct candidate){folder, FILE_NAME};
+    temporary_folder(&folder);
+    candidates[count++] = (struct candidate){folder, FILE_NAME};
+    candidates[count++] = (struct candidate){folder, LINK_NAME};
+    /* A job may have a /tmp of its own, and a daemon of release 0.1.0 leaves no link. */
+    char usual[sizeof("/run/user/4294967295")];
+    snprintf(usual, sizeof(usual), "/run/user/%u", (unsigned)geteuid());
+    if (runtime_folder(usual, &folder))
+        candidates[count++] = (struct candidate){folder, FILE_NAME};
+    return count;
 }
 
 int socket_path_connect(const char *wanted, int64_t timeout, struct socket_path *path,
@@ -127,12 +192,11 @@ int socket_path_connect(const char *wanted, int64_t timeout, struct socket_path 
         return socket_path_set(path, wanted, error) ? explain(dial(path, timeout), path, error)
                                                     : -1;
 
-    struct folder folders[2];
-    size_t count = runtime_folder(&folders[0]);
-    temporary_folder(&folders[count++]);
+    struct candidate candidates[4];
+    size_t count = list_candidates(candidates);
     for (size_t i = 0; i < count; i++) {
-        *path = socket_in(&folders[i]);
-        int result = is_private(folders[i].text) ? dial(path, timeout) : -ENOENT;
+        *path = path_in(&candidates[i].folder, candidates[i].name);
+        int result = is_private(candidates[i].folder.text) ? dial(path, timeout) : -ENOENT;
         if (!is_absent(result))
             return explain(result, path, error);
     }
@@ -142,7 +206,7 @@ int socket_path_connect(const char *wanted, int64_t timeout, struct socket_path 
     if (!is_absent(result))
         return explain(result, path, error);
     error_set(error, STATUS_UNAVAILABLE,
-              "no tensord is running at %s or %s: start one, or set TENSORD_SOCKET",
-              socket_in(&folders[0]).text, SOCKET_PATH_SYSTEM);
+              "no tensord is running at %s or %s: " HOW_TO_START "; or set TENSORD_SOCKET",
+              path_in(&candidates[0].folder, FILE_NAME).text, SOCKET_PATH_SYSTEM);
     return -1;
 }

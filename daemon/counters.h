@@ -59,5 +59,6 @@ struct counters {
     uint64_t transfers[STATUS_COUNT];  /* receives, by how they ended */
     uint64_t latency[LATENCY_BUCKETS]; /* of the successful ones; not cumulative */
     uint64_t latency_sum;              /* nanoseconds */
-    int64_t longest_turn;              /* the most CPU time that one turn of the loop has taken */
+    bool last_reload_failed;
+    int64_t longest_turn; /* the most CPU time that one turn of the loop has taken */
 };

@@ -1,4 +1,5 @@
 #include "common/text.h"
+#include "daemon/checksum.h"
 #include "daemon/local/local.h"
 #include "daemon/parts.h"
 #include "daemon/peer/peers.h"
@@ -6,7 +7,6 @@
 #include "daemon/report/debug_store.h"
 #include "daemon/report/log.h"
 #include "daemon/report/reports.h"
-#include "daemon/transport/checksum.h"
 #include "daemon/workers.h"
 
 #include <errno.h>
@@ -169,15 +169,13 @@ struct context *daemon_context(struct daemon *daemon)
     return &daemon->context;
 }
 
-bool daemon_reload(struct daemon *daemon, struct settings *next, struct error *error)
+void daemon_reload(struct daemon *daemon, struct settings *next, const struct cluster_keys *keys)
 {
-    if (!peers_load_keys(daemon->peers, next, error))
-        return false;
+    peers_set_keys(daemon->peers, keys);
     struct settings previous = *daemon->settings;
     *daemon->settings = *next;
     *next = previous;
     peers_reload(daemon->peers);
-    return true;
 }
 
 static void run_until_quiet(struct daemon *daemon)

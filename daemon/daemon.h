@@ -1,7 +1,7 @@
 /* The daemon's parts, put together on one loop. */
 #pragma once
 
-#include "common/error.h"
+#include "common/cluster_key.h"
 #include "daemon/context.h"
 
 #include <jansson.h>
@@ -21,9 +21,8 @@ struct context *daemon_context(struct daemon *daemon);
 /* What `tensorctl status --json` prints. docs/cli.md has the fields. */
 json_t *daemon_status(struct daemon *daemon);
 
-/* Swaps the contents of `next` with the settings in force, or fails and changes nothing. The caller
- * frees `next` either way. */
-bool daemon_reload(struct daemon *daemon, struct settings *next, struct error *error);
+/* Swaps the contents of `next` with the settings in force. The caller frees `next`. */
+void daemon_reload(struct daemon *daemon, struct settings *next, const struct cluster_keys *keys);
 
 /* Takes no new work, lets transfers finish for timeouts.drain at most, and breaks the loop. A
  * second call ends the wait. */

@@ -1,10 +1,12 @@
 /* The process around the daemon: its command line, limits, signals and exit code. */
-#include "common/cluster_key.h"
 #include "common/text.h"
+#include "daemon/config/key_file.h"
 #include "daemon/config/options.h"
 #include "daemon/daemon.h"
+#include "daemon/reload.h"
 #include "daemon/report/log.h"
 #include "daemon/report/metrics.h"
+#include "daemon/socket_folder.h"
 #include "daemon/systemd.h"
 
 #include <errno.h>
@@ -14,7 +16,6 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define EXIT_USAGE 2
@@ -22,14 +23,13 @@
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 struct process {
-    const struct config_source *source;
+    struct reload reload;
     struct settings *settings;
     struct event_base *base;
     struct event *signals[ARRAY_SIZE(handled_signals)];
     struct event *heartbeat;
     struct daemon *daemon;
     struct metrics *metrics;
-    bool is_stopping;
 };
 
 static void complain(const char *kind, const struct error *error)
@@ -39,46 +39,16 @@ static void complain(const char *kind, const struct error *error)
     fputc('\n', stderr);
 }
 
-static bool try_reload(struct process *process, struct error *error)
-{
-    /* A pipe would now be empty, or would block the loop. */
-    struct stat file;
-    const char *path = process->source->file;
-    if (path && stat(path, &file) == 0 && !S_ISREG(file.st_mode))
-        return error_set(error, STATUS_FAILED_PRECONDITION, "%s is not a regular file", path);
-
-    struct settings next;
-    if (!config_load(process->source, &next, error))
-        return false;
-    bool ok = config_keep_restart_keys(&next, process->settings, error) &&
-              daemon_reload(process->daemon, &next, error);
-    config_free(&next);
-    return ok;
-}
-
-static void reload(struct process *process)
-{
-    struct error error;
-    systemd_notify_reloading();
-    if (try_reload(process, &error)) {
-        log_configure(process->settings->log_level, process->settings->log_format);
-        log_info("reloaded the settings");
-    } else {
-        log_error("reload failed, so the old settings stay in force: %s", error.message);
-    }
-    systemd_notify_ready(daemon_context(process->daemon));
-}
-
 static void on_signal(evutil_socket_t number, short what, void *argument)
 {
     (void)what;
     struct process *process = argument;
     if (number != SIGHUP) {
-        process->is_stopping = true;
+        process->reload.is_stopping = true;
         systemd_notify_stopping(daemon_context(process->daemon));
         daemon_stop(process->daemon);
-    } else if (!process->is_stopping) {
-        reload(process);
+    } else {
+        reload_start(&process->reload);
     }
 }
 
@@ -121,23 +91,22 @@ static bool make_loop(struct process *process, struct error *error)
     return ok || error_set_errno(error, errno, "cannot make the event loop");
 }
 
-static bool make_socket_folder(const struct settings *settings, struct error *error)
+static json_t *describe(void *daemon)
 {
-    if (settings->socket_is_default)
-        return socket_path_default(&(struct socket_path){0}, true, error);
-    if (strcmp(settings->socket, SOCKET_PATH_SYSTEM) == 0 && mkdir("/run/tensord", 0755) == 0)
-        chmod("/run/tensord", 0755); /* whatever the umask */
-    return true;
+    return daemon_status(daemon);
 }
 
 static bool start(struct process *process, int socket_fd, struct error *error)
 {
-    if (!make_loop(process, error) || !make_socket_folder(process->settings, error))
+    if (!make_loop(process, error) || !socket_folder_prepare(process->settings, error))
         return false;
     process->daemon = daemon_new(process->base, process->settings, socket_fd, error);
     if (!process->daemon)
         return false;
-    if (process->settings->metrics && !(process->metrics = metrics_new(process->daemon, error)))
+    process->reload.daemon = process->daemon;
+    if (process->settings->metrics &&
+        !(process->metrics =
+              metrics_new(daemon_context(process->daemon), -1, describe, process->daemon, error)))
         return false;
     return systemd_start_heartbeat(daemon_context(process->daemon), &process->heartbeat, error);
 }
@@ -156,6 +125,7 @@ static void announce(struct process *process)
 
 static void tear_down(struct process *process)
 {
+    process->reload.is_stopping = true;
     metrics_free(process->metrics);
     if (process->heartbeat)
         event_free(process->heartbeat);
@@ -166,6 +136,7 @@ static void tear_down(struct process *process)
         signal(handled_signals[i], SIG_IGN);
     }
     daemon_free(process->daemon);
+    socket_folder_clean(process->settings);
     if (process->base)
         event_base_free(process->base);
     libevent_global_shutdown();
@@ -183,8 +154,9 @@ static int serve(const struct config_source *source, struct settings *settings, 
     raise_soft_limit(RLIMIT_MEMLOCK);
     raise_soft_limit(RLIMIT_NOFILE);
     log_configure(settings->log_level, settings->log_format);
+    config_log_ignored(settings);
 
-    struct process process = {.source = source, .settings = settings};
+    struct process process = {.reload.source = source, .settings = settings};
     struct error error;
     int code = EXIT_SUCCESS;
     if (start(&process, socket_fd, &error)) {
@@ -205,12 +177,26 @@ static void check(const struct settings *settings, bool quiet)
 {
     struct cluster_keys keys;
     struct error error;
-    bool is_made_later = settings->key_file_is_default && access(settings->key_file, F_OK) < 0;
-    if (!is_made_later && !cluster_keys_read(settings->key_file, &keys, &error))
+    const char *path = settings->key_file;
+    bool is_made_later = !path || (settings->key_file_is_default && access(path, F_OK) < 0);
+    if (!is_made_later && !key_file_read(path, settings->key_original, &keys, &error))
         complain("warning: ", &error);
+    config_log_ignored(settings);
+    log_flush();
     explicit_bzero(&keys, sizeof(keys));
     if (!quiet)
         config_print(stdout, settings);
+}
+
+static int check_key(const char *path)
+{
+    struct cluster_keys keys;
+    struct error error;
+    bool is_good = cluster_keys_read(path, &keys, &error);
+    explicit_bzero(&keys, sizeof(keys));
+    if (!is_good)
+        complain("", &error);
+    return is_good ? EXIT_SUCCESS : EXIT_USAGE;
 }
 
 static int run(const struct options *options)
@@ -248,6 +234,8 @@ int main(int argc, char **argv)
         fputs(options_help, stdout);
     } else if (options.action == ACTION_VERSION) {
         puts("tensord " TENSORD_VERSION);
+    } else if (options.action == ACTION_CHECK_KEY) {
+        code = check_key(options.key_to_check);
     } else if (options.action == ACTION_KEYS) {
         config_print_keys(stdout);
     } else {

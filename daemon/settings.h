@@ -103,6 +103,7 @@ struct settings {
     char *name;
     char *socket;
     bool socket_is_default;     /* then its folder is made if it is missing */
+    bool socket_is_given;       /* by a socket unit */
     const char *private_folder; /* from --private, or NULL */
     int64_t socket_mode;
     char *socket_group; /* or NULL */
@@ -128,4 +129,9 @@ struct settings {
     struct tcp_settings tcp;
     struct timeout_settings timeouts;
     struct limit_settings limits;
+
+    /* Sentences about what was asked for and is not in force. */
+    struct string_list ignored;          /* the daemon behaves otherwise than was asked */
+    struct string_list unused;           /* keys of a transport that is off, which do no harm */
+    struct string_list awaiting_restart; /* changed by a reload, which cannot apply them */
 };

@@ -2,7 +2,9 @@
 
 #include "common/address.h"
 #include "common/socket_path.h"
+#include "daemon/config/drop_ins.h"
 #include "daemon/config/host.h"
+#include "daemon/config/ignored.h"
 #include "daemon/config/ini_file.h"
 #include "daemon/config/keys.h"
 #include "daemon/report/log.h"
@@ -14,19 +16,32 @@ static struct entry find(json_t *entries, const char *section, const char *name)
     return entry_of(json_object_get(json_object_get(entries, section), name));
 }
 
-static bool gather(const struct config_source *source, json_t *entries, struct error *error)
+static bool gather(const struct config_source *source, json_t *entries, struct settings *settings,
+                   struct error *error)
 {
-    if (!entries_add_variables(entries, error) ||
-        (source->file && !ini_file_read(entries, source->file, error)))
+    if (!entries_add_variables(entries, error))
+        return false;
+    if (source->file && (!ini_file_read(entries, source->file, error) ||
+                         !drop_ins_read(entries, source->file, &settings->ignored, error)))
         return false;
     for (size_t i = 0; i < source->override_count; i++)
         if (!entries_add_override(entries, source->overrides[i], error))
             return false;
+    return true;
+}
+
+static bool apply_source(const struct config_source *source, struct settings *settings,
+                         struct error *error)
+{
+    settings->private_folder = source->private_folder;
+    settings->socket_is_given = source->given_socket != NULL;
     if (!source->given_socket)
-        return true;
-    struct entry given = {source->given_socket, "the socket unit", NULL};
-    return entries_open_section(entries, "daemon", error) &&
-           entries_set(entries, "daemon", "socket", given, error);
+        return ignored_find(settings, NULL, error);
+    char *wanted = settings->socket;
+    settings->socket = strdup(source->given_socket);
+    bool ok = settings->socket ? ignored_find(settings, wanted, error) : error_no_memory(error);
+    free(wanted);
+    return ok;
 }
 
 static bool check_dialable(const char *text, struct error *error)
@@ -110,11 +125,12 @@ bool config_load(const struct config_source *source, struct settings *settings, 
 {
     *settings = (struct settings){0};
     json_t *entries = json_object();
-    bool ok = entries ? gather(source, entries, error) : error_no_memory(error);
+    bool ok = entries ? gather(source, entries, settings, error) : error_no_memory(error);
     for (size_t i = 0; ok && i < key_count; i++)
         ok = apply_key(&keys[i], entries, settings, error);
     ok = ok && apply_peers(json_object_get(entries, SECTION_PEERS), settings, error) &&
-         apply_grants(entries, settings, error) && host_fill_settings(settings, error);
+         apply_grants(entries, settings, error) && apply_source(source, settings, error) &&
+         host_fill_settings(settings, source->file, error);
     json_decref(entries);
     if (!ok)
         config_free(settings);
@@ -127,12 +143,27 @@ bool config_keep_restart_keys(struct settings *next, const struct settings *curr
     for (const struct key *key = keys; key < keys + key_count; key++) {
         if (key->reloads || key_is_equal(key, next, current))
             continue;
-        log_warning("%s.%s keeps its old value until a restart", key->section, key->name);
+        /* Under a socket unit, not even a restart applies these. */
+        bool is_the_units =
+            next->socket_is_given && strncmp(key->name, "socket", strlen("socket")) == 0;
+        if (!is_the_units &&
+            !string_list_add(&next->awaiting_restart, error,
+                             "%s.%s keeps its old value until a restart", key->section, key->name))
+            return false;
         if (!key_copy(key, next, current))
             return error_no_memory(error);
     }
     next->socket_is_default = current->socket_is_default;
     return true;
+}
+
+void config_log_ignored(const struct settings *settings)
+{
+    const struct string_list *lists[] = {&settings->ignored, &settings->unused,
+                                         &settings->awaiting_restart};
+    for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
+        for (size_t j = 0; j < lists[i]->count; j++)
+            log_warning("%s", lists[i]->items[j]);
 }
 
 static void print_title(FILE *stream, const struct key *key)
@@ -165,9 +196,11 @@ void config_print(FILE *stream, const struct settings *settings)
 
 void config_print_keys(FILE *stream)
 {
-    fputs("; Every key of tensord, with its default. To change one, remove the \";\" before it.\n"
-          "; A reload applies all but those marked (restart). See tensord.ini(5).\n\n",
-          stream);
+    fputs(
+        "; Every key of tensord, with its default. To change one, remove the \";\" before it.\n"
+        "; A reload applies all but those marked (restart). See tensord.ini(5).\n"
+        "; The files tensord.ini.d/NAME.ini beside this one are read after it, and outrank it.\n\n",
+        stream);
     for (const struct key *key = keys; key < keys + key_count; key++) {
         print_title(stream, key);
         fprintf(stream, "; %s%s\n;%s =%s%s\n", key->help, key->reloads ? "" : " (restart)",
@@ -196,6 +229,10 @@ void config_free(struct settings *settings)
         string_list_clear(&settings->grants[i].users);
         string_list_clear(&settings->grants[i].groups);
     }
+    string_list_clear(&settings->ignored);
+    string_list_clear(&settings->unused);
+    string_list_clear(&settings->awaiting_restart);
+    free(settings->key_original);
     free(settings->peers);
     free(settings->grants);
     *settings = (struct settings){0};

@@ -1,4 +1,5 @@
-/* Makes settings from, in rising rank: defaults, RDMA_* variables, the file, and --set. */
+/* Makes settings from, in rising rank: defaults, RDMA_* variables, the file, its drop-ins, and
+ * --set. */
 #pragma once
 
 #include "common/error.h"
@@ -10,7 +11,8 @@ struct config_source {
     const char *file;             /* or NULL */
     const char *const *overrides; /* "SECTION.KEY=VALUE" */
     size_t override_count;
-    const char *given_socket; /* the path of a socket from systemd, which outranks all; or NULL */
+    const char *given_socket;   /* the path of a socket from systemd, which outranks all; or NULL */
+    const char *private_folder; /* --private, or NULL; the settings borrow it */
 };
 
 /* Free the result with config_free. On failure there is nothing to free, and `error` names the
@@ -18,10 +20,13 @@ struct config_source {
 bool config_load(const struct config_source *source, struct settings *settings,
                  struct error *error);
 
-/* Gives `next` the current value of each key that only a restart can change, and logs a warning for
- * those that differed. Fails only without memory. */
+/* Gives `next` the current value of each key that only a restart can change, and notes in
+ * `awaiting_restart` those that differed. Fails only without memory. */
 bool config_keep_restart_keys(struct settings *next, const struct settings *current,
                               struct error *error);
+
+/* Warns of everything that was asked for and is not in force. */
+void config_log_ignored(const struct settings *settings);
 
 /* Writes a file that loads as the same settings. */
 void config_print(FILE *stream, const struct settings *settings);

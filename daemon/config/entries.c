@@ -207,7 +207,8 @@ bool entries_set(json_t *entries, const char *section, const char *name, struct 
         return false;
     json_t *members = json_object_get(entries, section);
     struct entry earlier = entry_of(json_object_get(members, name));
-    if (entry.file && earlier.file && strcmp(entry.value, earlier.value) != 0)
+    if (entry.file && earlier.file && strcmp(entry.file, earlier.file) == 0 &&
+        strcmp(entry.value, earlier.value) != 0)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "%s.%s already has another value, at %s; remove one of them", section,
                          name, earlier.origin);

@@ -25,8 +25,11 @@ static char *join(struct bytes folder, const char *name, struct error *error)
 static char *path_in_home(const char *name, struct error *error)
 {
     const char *home = getenv("HOME");
+    struct passwd entry;
+    char strings[16 * KIB];
     if (!home || home[0] != '/') {
-        const struct passwd *user = getpwuid(geteuid());
+        struct passwd *user = NULL;
+        getpwuid_r(geteuid(), &entry, strings, sizeof(strings), &user);
         home = user ? user->pw_dir : NULL;
     }
     if (home)
@@ -107,6 +110,11 @@ static bool fill_name(struct settings *settings, struct error *error)
 static bool fill_socket(struct settings *settings, struct error *error)
 {
     struct socket_path path;
+    if (!settings->socket && settings->private_folder) {
+        settings->socket = join(bytes_of_string(settings->private_folder), "socket", error);
+        if (!settings->socket || !socket_path_set(&path, settings->socket, error))
+            return error_prefix(error, "--private");
+    }
     settings->socket_is_default = !settings->socket;
     if (!settings->socket) {
         if (!socket_path_default(&path, false, error))
@@ -140,13 +148,17 @@ static bool is_system_key(const char *path)
     return tail && strcmp(tail, KEY_OF_SYSTEM) == 0;
 }
 
-static bool fill_key_file(struct settings *settings, struct error *error)
+/* `file` is the ini file, or NULL. */
+static bool fill_key_file(struct settings *settings, const char *file, struct error *error)
 {
     char credential[PATH_MAX];
     if ((!settings->key_file || is_system_key(settings->key_file)) && find_credential(credential)) {
-        free(settings->key_file);
+        /* The unit takes the key from beside the ini file. */
+        settings->key_original = settings->key_file ? settings->key_file
+                                 : file             ? host_anchor_path(KEY_NAME, file, error)
+                                                    : strdup(KEY_OF_SYSTEM);
         settings->key_file = strdup(credential);
-        return settings->key_file || error_no_memory(error);
+        return (settings->key_original && settings->key_file) || error_no_memory(error);
     }
     char *own = path_in_home(KEY_IN_HOME, error);
     settings->key_file_is_default =
@@ -155,12 +167,13 @@ static bool fill_key_file(struct settings *settings, struct error *error)
         free(own);
     else
         settings->key_file = own;
-    return settings->key_file || error_prefix(error, "daemon.key_file is not set");
+    return settings->key_file || settings->private_folder ||
+           error_prefix(error, "daemon.key_file is not set");
 }
 
-bool host_fill_settings(struct settings *settings, struct error *error)
+bool host_fill_settings(struct settings *settings, const char *file, struct error *error)
 {
     fill_memory(&settings->limits);
     return fill_name(settings, error) && fill_socket(settings, error) &&
-           fill_key_file(settings, error);
+           fill_key_file(settings, file, error);
 }

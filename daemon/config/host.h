@@ -4,8 +4,8 @@
 #include "common/error.h"
 #include "daemon/settings.h"
 
-/* Fills in those that were left at "auto". */
-bool host_fill_settings(struct settings *settings, struct error *error);
+/* Fills in those that were left at "auto". `file` is the ini file, or NULL. */
+bool host_fill_settings(struct settings *settings, const char *file, struct error *error);
 
 /* `path` with "~/" expanded, or, if it is relative, taken from the folder of `file`, which may be
  * NULL. The caller frees it. */

@@ -59,5 +59,7 @@ void key_clear(const struct key *key, struct settings *settings);
 
 /* Items are separated by commas, and outside quotes also by spaces. */
 bool string_list_parse(const char *text, struct string_list *list, struct error *error);
+PRINTF_LIKE(3)
+bool string_list_add(struct string_list *list, struct error *error, const char *format, ...);
 void string_list_print(FILE *stream, const struct string_list *list);
 void string_list_clear(struct string_list *list);

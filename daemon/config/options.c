@@ -9,10 +9,13 @@ const char options_help[] =
     "Moves tensors between this host's processes and other hosts, over RDMA or TCP.\n"
     "It stays in the foreground. SIGHUP reloads the settings; SIGTERM stops it.\n"
     "\n"
-    "  -c, --config FILE            read this ini file; without it, no file is read\n"
+    "  -c, --config FILE            read this ini file, and then FILE.d/*.ini\n"
     "  -s, --set SECTION.KEY=VALUE  set one key, outranking the file\n"
     "      --check                  print the settings that would be in force, and exit\n"
     "  -q, --quiet                  with --check, print only what is wrong\n"
+    "      --check-key FILE         exit with 0 only if the daemon would accept this key file\n"
+    "      --private FOLDER         run as one job's daemon: make FOLDER for the socket, stop\n"
+    "                               when the pipe on standard input closes, and remove FOLDER\n"
     "      --keys                   explain every key, as a commented ini file\n"
     "  -V, --version                print the version\n"
     "  -h, --help                   print this\n";
@@ -21,7 +24,8 @@ static const struct option flags[] = {
     {"config", required_argument, NULL, 'c'},   {"set", required_argument, NULL, 's'},
     {"check", no_argument, NULL, ACTION_CHECK}, {"quiet", no_argument, NULL, 'q'},
     {"keys", no_argument, NULL, ACTION_KEYS},   {"version", no_argument, NULL, 'V'},
-    {"help", no_argument, NULL, 'h'},           {0},
+    {"help", no_argument, NULL, 'h'},           {"check-key", required_argument, NULL, 'k'},
+    {"private", required_argument, NULL, 'p'},  {0},
 };
 
 bool options_parse(int argc, char **argv, struct options *options, struct error *error)
@@ -43,9 +47,17 @@ bool options_parse(int argc, char **argv, struct options *options, struct error 
             overrides[options->source.override_count++] = optarg;
         else if (flag == 'q')
             options->quiet = true;
+        else if (flag == 'p')
+            options->source.private_folder = optarg;
+        else if (flag == 'k')
+            options->key_to_check = optarg;
         else
             options->action = flag == 'V' ? ACTION_VERSION : flag == 'h' ? ACTION_HELP : flag;
     }
+    if (options->key_to_check)
+        options->action = ACTION_CHECK_KEY;
+    if (options->source.private_folder && !*options->source.private_folder)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "--private needs a folder");
     if (optind < argc)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "unexpected argument \"%.100s\"; a file is named with --config",

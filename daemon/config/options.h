@@ -6,6 +6,7 @@
 enum action {
     ACTION_SERVE,
     ACTION_CHECK,
+    ACTION_CHECK_KEY,
     ACTION_KEYS,
     ACTION_VERSION,
     ACTION_HELP,
@@ -14,6 +15,7 @@ enum action {
 struct options {
     enum action action;
     bool quiet;
+    const char *key_to_check;
     struct config_source source; /* borrows from `argv` */
 };
 

@@ -5,6 +5,7 @@
 #include "common/units.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -73,6 +74,20 @@ bool string_list_parse(const char *text, struct string_list *list, struct error 
         }
     }
     return true;
+}
+
+bool string_list_add(struct string_list *list, struct error *error, const char *format, ...)
+{
+    char **items = reallocarray(list->items, list->count + 1, sizeof(*items));
+    if (!items)
+        return error_no_memory(error);
+    list->items = items;
+    va_list arguments;
+    va_start(arguments, format);
+    bool is_added = vasprintf(&items[list->count], format, arguments) >= 0;
+    va_end(arguments);
+    list->count += is_added;
+    return is_added || error_no_memory(error);
 }
 
 void string_list_print(FILE *stream, const struct string_list *list)

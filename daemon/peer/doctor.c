@@ -24,6 +24,8 @@ static void check_key(struct peers *peers, json_t *checks)
     const char *path = settings_of(peers)->key_file;
     struct cluster_keys keys;
     struct error error;
+    if (!path)
+        return;
     if (!cluster_keys_read(path, &keys, &error))
         add_check(checks, "key",
                   "put the cluster's key file back, with mode 600: the daemon will not start or "

@@ -73,10 +73,10 @@ void peers_set_keys(struct peers *peers, const struct cluster_keys *keys)
                  tls_key_name(peers->tls).text, keys->count);
 }
 
-bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error)
+static bool load_keys(struct peers *peers, struct error *error)
 {
     struct cluster_keys keys;
-    bool is_loaded = key_file_load(next, &keys, error);
+    bool is_loaded = key_file_load(settings_of(peers), &keys, error);
     if (is_loaded)
         peers_set_keys(peers, &keys);
     explicit_bzero(&keys, sizeof(keys));
@@ -112,7 +112,7 @@ static bool meet_self(struct peers *peers, struct error *error)
 static bool start(struct peers *peers, int listener_fd, struct bytes key, struct error *error)
 {
     const struct settings *settings = settings_of(peers);
-    if (!(peers->tls = tls_new(error)) || !peers_load_keys(peers, settings, error) ||
+    if (!(peers->tls = tls_new(error)) || !load_keys(peers, error) ||
         !(peers->rdma = rdma_new(peers->context, error)))
         return false;
     if (settings->transport == TRANSPORT_RDMA && !rdma_is_usable(peers->rdma, error))

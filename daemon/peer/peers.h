@@ -38,9 +38,7 @@ bool peers_doctor(struct peers *peers, struct bytes peer, int64_t timeout, peers
  * used. */
 void peers_describe(struct peers *peers, json_t *status);
 
-/* The first half of a reload: takes the keys of `next`, or fails and changes nothing. */
-bool peers_load_keys(struct peers *peers, const struct settings *next, struct error *error);
-
+/* The first half of a reload: takes what key_file_load gave. */
 void peers_set_keys(struct peers *peers, const struct cluster_keys *keys);
 
 /* The second half, once the context has the new settings. No link is dropped. */

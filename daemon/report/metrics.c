@@ -20,7 +20,9 @@
 #define PAGE_LIFE_FACTOR 10
 
 struct metrics {
-    struct daemon *daemon;
+    struct context *context;
+    metrics_status *status;
+    void *argument;
     struct evhttp *http;
     struct evconnlistener *listener;
     struct event *resume;
@@ -86,8 +88,8 @@ static bool refresh_page(struct metrics *metrics)
     FILE *stream = open_memstream(&metrics->page, &metrics->page_size);
     if (!stream)
         return false;
-    json_t *status = daemon_status(metrics->daemon);
-    metrics_print(stream, daemon_context(metrics->daemon), status);
+    json_t *status = metrics->status(metrics->argument);
+    metrics_print(stream, metrics->context, status);
     bool is_whole = status && !ferror(stream);
     json_decref(status);
     if (fclose(stream) != 0 || !is_whole)
@@ -110,14 +112,17 @@ static void on_scrape(struct evhttp_request *request, void *argument)
     evhttp_send_reply(request, HTTP_OK, "OK", NULL);
 }
 
-static bool listen_on(struct metrics *metrics, const char *text, struct error *error)
+static bool listen_on(struct metrics *metrics, const char *text, int inherited_fd,
+                      struct error *error)
 {
     struct address address;
     if (!address_parse(bytes_of_string(text), DEFAULT_PORT, &address, error))
         return false;
     errno = EADDRNOTAVAIL; /* a failed lookup sets none */
     struct evhttp_bound_socket *bound =
-        evhttp_bind_socket_with_handle(metrics->http, address.host, address.port);
+        inherited_fd >= 0
+            ? evhttp_accept_socket_with_handle(metrics->http, inherited_fd)
+            : evhttp_bind_socket_with_handle(metrics->http, address.host, address.port);
     struct sockaddr_storage name;
     socklen_t size = sizeof(name);
     if (!bound ||
@@ -126,13 +131,15 @@ static bool listen_on(struct metrics *metrics, const char *text, struct error *e
                                address_format(&address).text);
     address = address_of_socket((struct sockaddr *)&name);
     metrics->address = address_format(&address);
+    evutil_make_socket_closeonexec(evhttp_bound_socket_get_fd(bound));
     metrics->listener = evhttp_bound_socket_get_listener(bound);
     evconnlistener_set_error_cb(metrics->listener, on_accept_error);
     return true;
 }
 
-static bool set_up(struct metrics *metrics, const struct context *context, struct error *error)
+static bool set_up(struct metrics *metrics, int inherited_fd, struct error *error)
 {
+    const struct context *context = metrics->context;
     metrics->http = evhttp_new(context->base);
     metrics->resume = evtimer_new(context->base, on_resume, metrics);
     if (!metrics->http || !metrics->resume ||
@@ -143,22 +150,28 @@ static bool set_up(struct metrics *metrics, const struct context *context, struc
     evhttp_set_max_body_size(metrics->http, 0);
     evhttp_set_timeout(metrics->http, IDLE_SECONDS);
     evhttp_set_bevcb(metrics->http, on_connection, metrics);
-    return listen_on(metrics, context->settings->metrics, error);
+    return listen_on(metrics, context->settings->metrics, inherited_fd, error);
 }
 
-struct metrics *metrics_new(struct daemon *daemon, struct error *error)
+struct metrics *metrics_new(struct context *context, int inherited_fd, metrics_status *status,
+                            void *argument, struct error *error)
 {
     struct metrics *metrics = calloc(1, sizeof(*metrics));
     if (!metrics) {
         error_no_memory(error);
         return NULL;
     }
-    metrics->daemon = daemon;
+    *metrics = (struct metrics){.context = context, .status = status, .argument = argument};
     serving = metrics;
-    if (set_up(metrics, daemon_context(daemon), error))
+    if (set_up(metrics, inherited_fd, error))
         return metrics;
     metrics_free(metrics);
     return NULL;
+}
+
+int metrics_listener_fd(const struct metrics *metrics)
+{
+    return evconnlistener_get_fd(metrics->listener);
 }
 
 const char *metrics_address(const struct metrics *metrics)

@@ -49,7 +49,8 @@ static bool load(const char *text, const char *override)
     config_free(&settings);
     if (text)
         write_text("etc/t.ini", text);
-    struct config_source source = {"etc/t.ini", &override, override != NULL, NULL};
+    struct config_source source = {
+        .file = "etc/t.ini", .overrides = &override, .override_count = override != NULL};
     return config_load(&source, &settings, &error);
 }
 

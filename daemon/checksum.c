@@ -1,4 +1,4 @@
-#include "daemon/transport/checksum.h"
+#include "daemon/checksum.h"
 
 #include "daemon/transport/memory.h"
 
