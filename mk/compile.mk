@@ -18,7 +18,7 @@ ifeq ($(VARIANT),fuzz)
 CC := clang
 endif
 
-ALL_CPPFLAGS = -I. -I$(BUILD) -D_GNU_SOURCE -DTENSORD_VERSION='"$(VERSION)"' $(CPPFLAGS)
+ALL_CPPFLAGS = -I. -I$(BUILD) -iquote client/lib -D_GNU_SOURCE -DTENSORD_VERSION='"$(VERSION)"' $(CPPFLAGS)
 ALL_CFLAGS = -std=gnu11 -pthread -fPIC -fno-semantic-interposition $(WARNINGS) $(HARDENING) \
 	$(CFLAGS) $(FLAGS_$(VARIANT))
 LINK = $(CC) $(ALL_CFLAGS) -Wl,--as-needed,-z,relro,-z,now $(LDFLAGS)
@@ -48,7 +48,7 @@ $(BUILD)/%.o: %.c | $(PROTO_HEADERS)
 $(BUILD)/libcommon.a: $(call objects,$(call sources,common)) $(PROTOS:%.proto=$(BUILD)/%.pb-c.o)
 $(BUILD)/libdaemon.a: $(call objects,$(filter-out daemon/main.c,$(call sources,daemon)))
 $(BUILD)/libclient.a: $(call objects,$(call sources,client/lib))
-$(BUILD)/libcli.a: $(call objects,$(filter-out client/cli/main.c,$(call sources,client/cli)))
+$(BUILD)/libcli.a: $(call objects,$(filter-out client/cli/main.c,$(call sources,client/cli client/files)))
 
 $(BUILD)/%.a:
 	@rm -f $@

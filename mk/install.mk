@@ -35,7 +35,7 @@ install: all
 # debhelper cleans and litters the tree that it builds in, so it gets a copy. Its own flags apply.
 deb:
 	@rm -rf $(BUILD)/deb && mkdir -p $(BUILD)/deb/tensord
-	@cp -a LICENSE Makefile client common completion conf daemon debian man mk proto systemd \
+	@cp -a LICENSE Makefile client common completion conf daemon debian docs man mk proto systemd \
 		$(BUILD)/deb/tensord
 	@cd $(BUILD)/deb/tensord && env -u MAKEFLAGS -u MAKELEVEL -u BUILD -u VARIANT -u DESTDIR \
 		dpkg-buildpackage --build=binary --no-sign >../log 2>&1 || { tail -n 40 ../log; exit 1; }

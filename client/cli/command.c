@@ -13,9 +13,20 @@ const struct flag socket_flag = {"socket", "PATH", "the daemon's socket; or set 
 
 const char *flag_value(const struct invocation *call, const struct flag *flag)
 {
-    for (size_t i = 0; i < call->given_count; i++)
+    for (size_t i = call->given_count; i-- > 0;)
         if (call->given[i].flag == flag)
             return call->given[i].value;
+    return NULL;
+}
+
+const char *flag_next_value(const struct invocation *call, const struct flag *flag,
+                            size_t *position)
+{
+    while (*position < call->given_count) {
+        const struct given_flag *given = &call->given[(*position)++];
+        if (given->flag == flag)
+            return given->value;
+    }
     return NULL;
 }
 

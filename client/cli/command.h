@@ -5,7 +5,6 @@
 #include "common/error.h"
 
 #define COMMAND_ARGUMENTS_MAX 3
-#define COMMAND_FLAGS_MAX 24
 
 enum exit_code {
     EXIT_DONE,
@@ -26,15 +25,17 @@ struct flag {
 extern const struct flag json_flag;
 extern const struct flag socket_flag; /* every command takes it, and --help */
 
+struct given_flag {
+    const struct flag *flag;
+    const char *value;
+};
+
 /* A parsed command line. Its strings are argv's. */
 struct invocation {
     const struct command *command;
     const char *arguments[COMMAND_ARGUMENTS_MAX]; /* NULL for those left out */
     size_t argument_count;
-    struct {
-        const struct flag *flag;
-        const char *value;
-    } given[COMMAND_FLAGS_MAX];
+    struct given_flag *given; /* in their order, repeats included */
     size_t given_count;
 };
 
@@ -51,8 +52,13 @@ struct command {
     enum exit_code (*run)(const struct invocation *call, struct error *error);
 };
 
-/* The flag's value: "" for a switch, and NULL if it was not given. */
+/* The flag's value: "" for a switch, and NULL if it was not given. Of several the last one
+ * counts, so that a wrapper's defaults can be overridden. */
 const char *flag_value(const struct invocation *call, const struct flag *flag);
+
+/* For a flag that may be repeated: its next value from *position on, which starts at 0; or NULL. */
+const char *flag_next_value(const struct invocation *call, const struct flag *flag,
+                            size_t *position);
 
 static inline bool flag_is_set(const struct invocation *call, const struct flag *flag)
 {

@@ -1,10 +1,11 @@
-/* getopt_long would do, but that it takes "-1" for a flag, and accepts abbreviations that any new
+/* Parses by hand, because getopt_long takes "-1" for a flag, and accepts abbreviations that any new
  * flag may break. */
 #include "client/cli/command_line.h"
 
 #include "common/text.h"
 
 #include <ctype.h>
+#include <stdlib.h>
 
 #define SUGGESTION_DISTANCE 2
 
@@ -128,13 +129,7 @@ static bool take_flag(struct invocation *call, char *const *argv, int *at, struc
         return error_set(error, STATUS_INVALID_ARGUMENT, "%.*s needs its %s",
                          BYTES_FORMAT(word.spelling), flag->value);
 
-    /* The last one counts, so that a wrapper's defaults can be overridden. */
-    size_t i = 0;
-    while (i < call->given_count && call->given[i].flag != flag)
-        i++;
-    call->given[i].flag = flag;
-    call->given[i].value = value;
-    call->given_count = MAX(call->given_count, i + 1);
+    call->given[call->given_count++] = (struct given_flag){flag, value};
     return true;
 }
 
@@ -158,11 +153,12 @@ static bool check_arguments(const struct invocation *call, const char *extra, st
 bool command_line_parse(const struct command *const *commands, int argc, char *const *argv,
                         struct invocation *call, struct error *error)
 {
-    *call = (struct invocation){0};
+    *call = (struct invocation){.given = calloc((size_t)argc + 1, sizeof(*call->given))};
+    if (!call->given)
+        return error_no_memory(error);
     int command_at = find_command_word(commands, argc, argv);
     if (command_at < argc && strcmp(argv[command_at], "help") == 0) {
-        call->given[call->given_count++].flag = &help_flag;
-        call->given[0].value = "";
+        call->given[call->given_count++] = (struct given_flag){&help_flag, ""};
         const char *topic = argv[command_at + 1];
         return !topic || is_flag(topic) || (call->command = find_command(commands, topic, error));
     }

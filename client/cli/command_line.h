@@ -7,7 +7,8 @@ extern const struct flag help_flag;
 extern const struct flag version_flag;
 
 /* `commands` ends with NULL. Flags may stand anywhere, and "--" ends them. With --help or
- * --version, the command and its arguments may be missing. */
+ * --version, the command and its arguments may be missing. Free `call->given` whatever the result.
+ */
 bool command_line_parse(const struct command *const *commands, int argc, char *const *argv,
                         struct invocation *call, struct error *error);
 

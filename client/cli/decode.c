@@ -1,9 +1,9 @@
 #include "client/cli/commands.h"
-#include "client/cli/formats/source.h"
 #include "client/cli/output.h"
 #include "common/dtype.h"
 #include "common/wire.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -125,7 +125,7 @@ static void print_field(const char *key, const json_t *value)
         text_print_escaped(stdout, (struct bytes){(const uint8_t *)json_string_value(value),
                                                   json_string_length(value)});
     else
-        json_dumpf(value, stdout, JSON_ENCODE_ANY);
+        json_print(stdout, value, JSON_ENCODE_ANY);
 
     json_int_t number = json_integer_value(value);
     if (strcmp(key, "data_type") == 0)
@@ -157,16 +157,30 @@ static bool decode(struct bytes input, bool as_json, struct error *error)
     return is_shown;
 }
 
+/* `into` has room for one byte more than a message may have. */
+static bool read_message(const char *path, uint8_t *into, size_t *size, struct error *error)
+{
+    FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
+    if (!stream)
+        return error_set_errno(error, errno, "cannot open it");
+    *size = fread(into, 1, WIRE_FRAME_MAX + 1, stream);
+    bool is_read = !ferror(stream) || error_set_errno(error, errno, "cannot read it");
+    if (stream != stdin)
+        fclose(stream);
+    return is_read &&
+           (*size <= WIRE_FRAME_MAX ||
+            error_set(error, STATUS_INVALID_ARGUMENT, "it is larger than the limit of %zu bytes",
+                      (size_t)WIRE_FRAME_MAX));
+}
+
 static enum exit_code run(const struct invocation *call, struct error *error)
 {
-    struct source source;
-    size_t size;
-    uint8_t *input = source_open(&source, call->arguments[0], error)
-                         ? source_read_rest(&source, WIRE_FRAME_MAX, &size, error)
-                         : NULL;
-    source_close(&source);
+    size_t size = 0;
+    uint8_t *input = malloc(WIRE_FRAME_MAX + 1);
     bool is_shown =
-        input && decode((struct bytes){input, size}, flag_is_set(call, &json_flag), error);
+        input ? read_message(call->arguments[0], input, &size, error) &&
+                    decode((struct bytes){input, size}, flag_is_set(call, &json_flag), error)
+              : error_no_memory(error);
     free(input);
     return exit_code_of(is_shown || error_prefix(error, "%s", call->arguments[0]));
 }

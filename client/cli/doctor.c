@@ -102,7 +102,7 @@ static bool report(const struct invocation *call, json_t *checks, struct error *
     size_t i;
     json_t *check;
     json_array_foreach (checks, i, check) {
-        bool passed = json_is_true(json_object_get(check, "ok"));
+        bool passed = member_is_true(check, "ok");
         if (!passed && failed++ == 0)
             first_failed = check;
         if (as_json)

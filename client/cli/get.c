@@ -1,13 +1,9 @@
 #include "client/cli/commands.h"
+#include "client/cli/destination.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "client/cli/session.h"
-#include "client/cli/store.h"
 
-static const struct flag output_flag = {"output", "FILE", "where it goes; `-` is standard output",
-                                        'o'};
-static const struct flag format_flag = {"format", "FORMAT",
-                                        "npy, safetensors, shards or raw; default: by FILE", 0};
 static const struct flag peek_flag = {"peek", NULL, "do not count as a reader", 0};
 
 struct get {
@@ -19,27 +15,13 @@ static bool prepare(struct session *session, void *state, struct error *error)
 {
     const struct invocation *call = session->call;
     struct get *get = state;
-    struct destination *destination = &get->destination;
     if (!session_parse_source(session, &get->options, error))
         return false;
     if (flag_is_set(call, &peek_flag))
         get->options.mode = TENSORD_PEEK;
     else
         get->options.flags |= TENSORD_CONFIRM_LATER;
-
-    destination->path = flag_value(call, &output_flag);
-    if (!destination->path || !*destination->path)
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "get needs -o FILE, or `-o -` for standard output");
-    destination->format = format_of_path(destination->path);
-    const char *format = flag_value(call, &format_flag);
-    if (format && !format_parse(format, &destination->format, error))
-        return false;
-    if (strcmp(destination->path, "-") == 0 &&
-        (flag_is_set(call, &json_flag) || destination->format == FORMAT_SHARDS))
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "`-o -` cannot be used with --json or --format shards");
-    return true;
+    return destination_parse(&get->destination, call, error);
 }
 
 static bool store(struct session *session, const struct get *get, const char *name,
@@ -51,9 +33,10 @@ static bool store(struct session *session, const struct get *get, const char *na
                    (long long)result->step);
         return true;
     }
-    progress_start("writing", result->tensor->bytes);
-    bool is_stored = result->is_group ? store_group(&get->destination, session->op, error)
-                                      : store_tensor(&get->destination, result, name, error);
+    tensord_error *failure;
+    bool is_stored =
+        tensord_output_store(get->destination.output, session->op, name, &failure) == TENSORD_OK ||
+        adopt_failure(failure, error);
     progress_end();
     return is_stored;
 }
@@ -97,15 +80,12 @@ static bool deliver(struct session *session, const struct get *get, int64_t elap
 static bool receive_and_store(struct session *session, void *state, struct error *error)
 {
     struct get *get = state;
-    struct destination *destination = &get->destination;
-    /* First, so that a path that cannot be written costs no wait and no transfer. */
-    if (destination->format != FORMAT_SHARDS &&
-        !(destination->sink = sink_open(destination->path, error)))
+    if (!destination_open(&get->destination, error))
         return false;
     int64_t started = monotonic_now();
     bool is_done = session_receive(session, &get->options, error) &&
                    deliver(session, get, monotonic_now() - started, error);
-    sink_close(destination->sink);
+    destination_close(&get->destination);
     return is_done;
 }
 

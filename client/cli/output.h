@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/json.h"
-#include "common/tensor.h"
+#include "common/json_members.h"
 #include "common/text.h"
 
 #include <stdio.h>
@@ -15,14 +15,6 @@ PRINTF_LIKE(2) void print_line(FILE *stream, const char *format, ...);
 
 /* Escapes each line of a text whose line breaks are to be trusted, such as a report. */
 void print_lines(FILE *stream, const char *text);
-
-/* The dimensions as a list. NULL without memory. */
-json_t *json_of_shape(const struct tensor_meta *meta);
-
-/* A member of an object: "" or 0 where it is absent or of another type. */
-const char *member_text(const json_t *object, const char *key);
-double member_number(const json_t *object, const char *key);
-long long member_integer(const json_t *object, const char *key);
 
 /* Members for people: bytes, seconds, and "dtype", "shape" and "dead" together. */
 struct short_text member_size(const json_t *object, const char *key);

@@ -57,6 +57,14 @@ void progress_advance(uint64_t bytes)
     }
 }
 
+void progress_of_file(void *label, uint64_t done, uint64_t total)
+{
+    if (done == 0)
+        progress_start(label, total);
+    else
+        progress_advance(done - bar.done);
+}
+
 void progress_note(const char *text)
 {
     progress_end();

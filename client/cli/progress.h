@@ -9,6 +9,9 @@ void progress_start(const char *label, uint64_t total);
 /* Counts bytes, and redraws now and then. 0 just redraws. */
 void progress_advance(uint64_t bytes);
 
+/* An on_progress for libtensord-files, whose context is the label. */
+void progress_of_file(void *label, uint64_t done, uint64_t total);
+
 /* Shows a line in its place, for work that must not be disturbed by redrawing. */
 void progress_note(const char *text);
 

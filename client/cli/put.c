@@ -1,9 +1,9 @@
 #include "client/cli/commands.h"
-#include "client/cli/formats/format.h"
-#include "client/cli/load.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "client/cli/session.h"
+#include "client/cli/shape.h"
+#include "client/files/tensord_files.h"
 #include "common/dtype.h"
 
 static const struct flag readers_flag = {"readers", "N", "stay for N readers; default 1", 0};
@@ -15,9 +15,10 @@ static const struct flag shape_flag = {"shape", "DIMS", "their shape, as 2,3; de
 static const struct flag dead_flag = {"dead", NULL, "say that this step has no value; no FILE", 0};
 
 struct put {
+    struct tensord_file_options input;
     int64_t readers;
     int64_t keep_last;
-    struct payload payload;
+    struct tensor_meta raw; /* what --dtype and --shape say */
 };
 
 static bool refuse_dtype(const char *name, struct error *error)
@@ -57,50 +58,36 @@ static bool prepare(struct session *session, void *state, struct error *error)
         return error_set(error, STATUS_INVALID_ARGUMENT, "--dead takes no FILE");
     if (!flag_is_set(call, &dead_flag) && !call->arguments[1])
         return error_set(error, STATUS_INVALID_ARGUMENT, "missing argument; put takes NAME FILE");
+    put->input = *TENSORD_OPTIONS(file, .path = call->arguments[1], .on_progress = progress_of_file,
+                                  .context = "reading");
     return check_name(call->arguments[0], false, error) &&
            flags_exclude(call, &readers_flag, &keep_flag, error) &&
            flags_exclude(call, &dead_flag, &dtype_flag, error) &&
            flag_integer(call, &readers_flag, 1, INT32_MAX, &put->readers, error) &&
            flag_integer(call, &keep_last_flag, 1, INT32_MAX, &put->keep_last, error) &&
-           parse_raw_meta(call, &put->payload.meta, error);
+           parse_raw_meta(call, &put->raw, error);
 }
 
-/* Nothing here writes the memory again, so it is given away instead of copied. */
-static void offer_payload(const struct payload *payload, struct tensord_publish_options *options)
+static bool publish(struct session *session, void *state, struct error *error)
 {
-    if (payload->items) {
-        options->flags |= TENSORD_HAND_OVER | TENSORD_GROUP;
-        options->items = payload->items;
-        options->item_count = payload->item_count;
-        options->metadata = payload->metadata;
-        options->metadata_size = bytes_of_string(payload->metadata).size;
-    } else if (payload->block) {
-        options->flags |= TENSORD_HAND_OVER;
-        options->dtype = payload->meta.dtype;
-        options->rank = payload->meta.rank;
-        options->dims = payload->meta.dims;
-        options->data = tensord_block_data(payload->block);
-        options->bytes = payload->meta.bytes;
-        options->user_data = payload->user_data;
-        options->user_data_size = bytes_of_string(payload->user_data).size;
-    } else {
-        options->flags |= TENSORD_DEAD;
-    }
-}
-
-static bool publish(struct session *session, const struct put *put, struct error *error)
-{
+    const struct put *put = state;
     const struct invocation *call = session->call;
     struct tensord_publish_options *options = TENSORD_OPTIONS(
         publish, .site = session->site, .name = call->arguments[0], .step = session->settings.step,
         .flags = (flag_is_set(call, &keep_flag) ? TENSORD_KEEP : 0) |
+                 (flag_is_set(call, &dead_flag) ? TENSORD_DEAD : 0) |
                  (flag_is_set(call, &checksum_flag) ? TENSORD_CHECKSUM : 0),
         .readers = (uint32_t)put->readers, .keep_last = (uint32_t)put->keep_last,
-        .ttl_ns = session->settings.ttl);
-    offer_payload(&put->payload, options);
+        .ttl_ns = session->settings.ttl, .dtype = put->raw.dtype, .rank = put->raw.rank,
+        .dims = flag_is_set(call, &shape_flag) ? put->raw.dims : NULL);
 
     tensord_error *failure;
-    if (tensord_publish(session->client, options, &session->op, &failure) != TENSORD_OK)
+    tensord_status status =
+        options->flags & TENSORD_DEAD
+            ? tensord_publish(session->client, options, &session->op, &failure)
+            : tensord_publish_file(session->client, options, &put->input, &session->op, &failure);
+    progress_end();
+    if (status != TENSORD_OK)
         return adopt_failure(failure, error);
     const char *reference = tensord_op_reference(session->op);
     if (!reference)
@@ -113,25 +100,9 @@ static bool publish(struct session *session, const struct put *put, struct error
     return true;
 }
 
-static bool load_and_publish(struct session *session, void *state, struct error *error)
-{
-    const struct invocation *call = session->call;
-    struct put *put = state;
-    const char *path = call->arguments[1];
-    put->payload.client = session->client;
-    bool is_loaded =
-        !path || (flag_is_set(call, &dtype_flag)
-                      ? payload_load_raw(&put->payload, path, flag_is_set(call, &shape_flag), error)
-                      : payload_load(&put->payload, path, error));
-    progress_end();
-    bool is_published = is_loaded && publish(session, put, error);
-    payload_release(&put->payload);
-    return is_published;
-}
-
 static enum exit_code run(const struct invocation *call, struct error *error)
 {
-    return session_run(call, prepare, load_and_publish, &(struct put){0}, error);
+    return session_run(call, prepare, publish, &(struct put){0}, error);
 }
 
 const struct command put_command = {

@@ -203,6 +203,10 @@ json_t *session_query(struct session *session, const char *topic, const char *na
                                       .timeout_ns = session->settings.timeout),
                       &op, &failure) != TENSORD_OK) {
         adopt_failure(failure, error);
+        if (error->status == STATUS_UNIMPLEMENTED)
+            error_prefix(error,
+                         "the running tensord is too old for this; upgrade it, by restarting "
+                         "it from a newer package");
         return NULL;
     }
     json_error_t fault;
@@ -213,12 +217,37 @@ json_t *session_query(struct session *session, const char *topic, const char *na
     return answer;
 }
 
-struct tensor_meta meta_of_tensor(const struct tensord_tensor *tensor)
+json_t *session_query_pages(struct session *session, const char *topic, const char *name,
+                            const char *list, struct error *error)
 {
-    struct tensor_meta meta = {.dtype = tensor->dtype, .bytes = tensor->bytes};
-    for (; meta.rank < MIN(tensor->rank, TENSOR_DIMS_MAX); meta.rank++)
-        meta.dims[meta.rank] = tensor->dims[meta.rank];
-    return meta;
+    json_t *whole = session_query(session, topic, name, NULL, error);
+    while (*member_text(whole, "next")) {
+        json_t *page = session_query(session, topic, name, member_text(whole, "next"), error);
+        bool is_added =
+            page &&
+            ((json_array_extend(json_object_get(whole, list), json_object_get(page, list)) == 0 &&
+              json_object_set_new(whole, "next", json_string(member_text(page, "next"))) == 0) ||
+             error_no_memory(error));
+        json_decref(page);
+        if (!is_added) {
+            json_decref(whole);
+            return NULL;
+        }
+    }
+    json_object_del(whole, "next");
+    return whole;
+}
+
+bool session_show(const struct session *session, json_t *answer, void (*print)(const json_t *),
+                  struct error *error)
+{
+    if (!answer)
+        return false;
+    if (flag_is_set(session->call, &json_flag))
+        return print_json(answer, error);
+    print(answer);
+    json_decref(answer);
+    return true;
 }
 
 json_t *session_describe_result(struct session *session,

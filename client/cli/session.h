@@ -3,7 +3,7 @@
 
 #include "client/cli/command.h"
 #include "client/lib/tensord.h"
-#include "common/tensor.h"
+#include "client/tensor_meta.h"
 
 #include <jansson.h>
 
@@ -58,14 +58,20 @@ bool session_receive(struct session *session, struct tensord_receive_options *op
 json_t *session_query(struct session *session, const char *topic, const char *name,
                       const char *argument, struct error *error);
 
+/* The same for an answer in pages, whose arrays under the key `list` are joined. */
+json_t *session_query_pages(struct session *session, const char *topic, const char *name,
+                            const char *list, struct error *error);
+
+/* Prints an answer as JSON or with `print`, and drops the reference. NULL means that it failed. */
+bool session_show(const struct session *session, json_t *answer, void (*print)(const json_t *),
+                  struct error *error);
+
 /* Turns a failure of the library into ours, frees it, and returns false. Use it as in
  * `tensord_call(..., &failure) == TENSORD_OK || adopt_failure(failure, error)`. */
 bool adopt_failure(tensord_error *failure, struct error *error);
 
 /* The daemon's report of the last failure that this thread adopted, or "". */
 const char *session_failure_report(void);
-
-struct tensor_meta meta_of_tensor(const struct tensord_tensor *tensor);
 
 /* {"name", "step", "dtype", "shape", "bytes", "dead", "group", "reference"} for a receive. */
 json_t *session_describe_result(struct session *session,

@@ -1,5 +1,6 @@
 /* tensorctl symbolize: the call stacks in a PyTorch archive. */
 #include "client/cli/command.h"
+#include "client/cli/output.h"
 #include "common/callstack/archive.h"
 #include "common/callstack/spool.h"
 #include "common/callstack/traceback.h"
@@ -47,7 +48,7 @@ static bool print_as_json(const struct debug_table *table, const struct table_en
         if (!item)
             return error_no_memory(error);
         fputs(i ? ",\n" : "\n", stdout);
-        json_dumpf(item, stdout, JSON_ENSURE_ASCII);
+        json_print(stdout, item, JSON_ENSURE_ASCII);
         json_decref(item);
     }
     fputs("\n]}\n", stdout);

@@ -106,6 +106,12 @@ const char *tensord_error_json(const tensord_error *error)
     return error ? error->json : "";
 }
 
+tensord_error *tensord_error_new(tensord_status status, const char *message)
+{
+    return api_error_new((enum status)status, bytes_of_string(message), bytes_of_string(""),
+                         bytes_of_string(""));
+}
+
 void tensord_error_free(tensord_error *error)
 {
     if (!error || error == &no_memory)

@@ -76,6 +76,9 @@ const char *tensord_error_report(const tensord_error *error);
 const char *tensord_error_json(const tensord_error *error);
 void tensord_error_free(tensord_error *error); /* accepts NULL, as every *_free does */
 
+/* For a library that is built on this one. It copies `message`, and never returns NULL. */
+tensord_error *tensord_error_new(tensord_status status, const char *message);
+
 /* ---- Element types ---- */
 
 /* TensorFlow's numbers. tensord_dtype_by_name knows the rarer types too. */

@@ -1,4 +1,4 @@
-#include "client/cli/formats/npy_strings.h"
+#include "client/files/npy_strings.h"
 #include "common/dtype.h"
 
 #include <stdlib.h>
@@ -14,8 +14,10 @@ static void read_array(struct source *source, size_t size, struct error *error)
     uint8_t *items = malloc(MAX(header.meta.bytes, 1));
     if (npy_read_data(source, &header, items, error)) {
         assert(source->position == size);
+        struct tensord_string *strings = calloc(size + 1, sizeof(*strings));
         if (header.meta.dtype == DTYPE_STRING)
-            free(npy_strings_unpad(&header, items, error));
+            npy_strings_unpad(&header, items, strings, error);
+        free(strings);
     }
     free(items);
 }

@@ -1,6 +1,6 @@
 /* The input is tried as a .safetensors file and as an index of shards. */
-#include "client/cli/formats/safetensors.h"
-#include "client/cli/formats/shard_index.h"
+#include "client/files/safetensors.h"
+#include "client/files/shard_index.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -115,6 +115,28 @@ def test_it_moves_a_tensor_and_builds_the_documented_example(prefix, tmp_path):
     assert numpy.array_equal(numpy.load(tmp_path / "out.npy"), array)
 
 
+def test_the_files_library_builds_its_documented_example(prefix, tmp_path):
+    page = (CHECKOUT / "docs/files.md").read_text()
+    (tmp_path / "copy.c").write_text(re.search(r"^```c\n(.*?)^```", page, re.M | re.S)[1])
+    numpy.save(tmp_path / "in.npy", numpy.arange(1000))
+    libraries = library_folder(prefix)
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as home,
+        serving(prefix, home, "a") as (socket, _),
+    ):
+        run(
+            "sh",
+            "-ec",
+            re.search(r"^```sh\n(cc .*)", page, re.M)[1] + "\n./copy in.npy out.npy",
+            cwd=tmp_path,
+            PKG_CONFIG_LIBDIR=libraries / "pkgconfig",
+            PKG_CONFIG_SYSROOT_DIR=prefix.parent if prefix.name == "usr" else "",
+            LD_LIBRARY_PATH=libraries,
+            TENSORD_SOCKET=socket,
+        )
+    assert (tmp_path / "out.npy").read_bytes() == (tmp_path / "in.npy").read_bytes()
+
+
 def test_the_library_is_versioned_and_exports_only_its_api(prefix):
     library = library_folder(prefix) / "libtensord.so.0"
     dynamic = run("readelf", "--dynamic", library, LC_ALL="C")

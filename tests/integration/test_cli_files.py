@@ -1,5 +1,6 @@
 """put and get: every format comes out equal, and a get that fails loses nothing."""
 
+import io
 import json
 import os
 import signal
@@ -199,6 +200,61 @@ def test_a_publisher_cannot_choose_other_paths(daemon, tmp_path, index_name, fil
     result = daemon.ctl("get", "local", "x", "-o", f"{tmp_path}/out/", check=False)
     assert_refused(result, 1, "not a plain file name")
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("stale", [INDEX, "model.safetensors"])
+def test_a_folder_never_ends_up_with_two_checkpoints(daemon, tmp_path, name, stale):
+    (out := tmp_path / "out").mkdir()
+    (out / stale).write_bytes(b"old")
+    if stale == INDEX:
+        daemon.ctl("put", name, "-", input=safetensors_bytes(TENSORS))
+    else:
+        daemon.ctl("put", name, write_shards(tmp_path / "in"))
+    assert_refused(daemon.ctl("get", "local", name, "-o", out, check=False), 1, stale, "remove it")
+    assert contents(out) == {stale: b"old"}
+    (out / stale).unlink()
+    daemon.ctl("get", "local", name, "-o", out)
+
+
+@pytest.mark.parametrize("size", [0, 1, MIB, MIB + 1, 20 * MIB + 3])
+def test_a_pipe_of_unknown_size_arrives_whole(daemon, name, size):
+    sent = RANDOM.bytes(size)
+    daemon.ctl("put", name, "-", "--dtype", "uint8", input=sent)
+    assert get_array(daemon, "local", name).tobytes() == sent
+
+
+def npy_header(descr, count):
+    stream = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": (count,)}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return stream.getvalue()
+
+
+def safetensors_header(size):
+    text = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize(
+    "start, flags",
+    [
+        (b"", ["--dtype", "uint8"]),
+        (b"", ["--dtype", "string", "--shape", "1"]),
+        (npy_header("|u1", 1 << 30), []),
+        (npy_header("|S8", 1 << 27), []),
+        (safetensors_header(1 << 30), []),
+    ],
+    ids=["raw", "raw-strings", "npy", "npy-strings", "safetensors"],
+)
+def test_a_pipe_past_the_limit_is_refused_before_it_is_read(local, start, flags):
+    daemon = local.daemon({"limits.memory": "16M"})
+    put = [daemon.host.program("tensorctl"), "--socket", daemon.socket, "put", "x", "-", *flags]
+    with subprocess.Popen(put, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
+        with pytest.raises(BrokenPipeError):
+            for piece in [start, *[bytes(MIB)] * 18]:
+                process.stdin.write(piece)
+        assert b"RESOURCE_EXHAUSTED" in process.stderr.read()
+    assert process.returncode == 1
 
 
 def get_in_shell(daemon, script, *arguments, wrapper=()):

@@ -1,7 +1,7 @@
 /* NumPy's .npy format, versions 1 to 3. */
 #pragma once
 
-#include "client/cli/formats/source.h"
+#include "client/files/source.h"
 #include "common/tensor.h"
 
 #define NPY_HEADER_MAX (1 * MIB)

@@ -1,5 +1,5 @@
 /* Brings the data of a .npy file into C order and this machine's byte order. */
-#include "client/cli/formats/npy.h"
+#include "client/files/npy.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,4 @@
-#include "client/cli/formats/source.h"
-
-#include "client/cli/progress.h"
+#include "client/files/source.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -40,8 +38,7 @@ void source_close(struct source *source)
     source->stream = NULL;
 }
 
-/* Stops short only at the end or on an error. */
-static uint64_t read_up_to(struct source *source, uint8_t *into, uint64_t size)
+uint64_t source_read_some(struct source *source, uint8_t *into, uint64_t size)
 {
     uint64_t done = 0;
     while (done < size) {
@@ -56,9 +53,15 @@ static uint64_t read_up_to(struct source *source, uint8_t *into, uint64_t size)
         }
         done += count;
         source->position += count;
-        progress_advance(count);
+        meter_advance(source->meter, count);
     }
     return done;
+}
+
+bool source_has_more(struct source *source)
+{
+    return source->position < source->first_size ||
+           ungetc(getc(source->stream), source->stream) != EOF;
 }
 
 static bool truncated(uint64_t size, uint64_t needed, struct error *error)
@@ -70,7 +73,7 @@ static bool truncated(uint64_t size, uint64_t needed, struct error *error)
 bool source_read(struct source *source, void *into, uint64_t size, struct error *error)
 {
     uint64_t needed = source->position + size;
-    if (read_up_to(source, into, size) == size)
+    if (source_read_some(source, into, size) == size)
         return true;
     if (ferror(source->stream))
         return error_set_errno(error, errno, "cannot read it");
@@ -91,7 +94,7 @@ uint8_t *source_read_rest(struct source *source, size_t limit, size_t *size, str
             return NULL;
         }
         data = larger;
-        *size += read_up_to(source, data + *size, capacity - *size);
+        *size += source_read_some(source, data + *size, capacity - *size);
     }
 
     if (is_too_large) {
@@ -122,7 +125,7 @@ bool source_expect(const struct source *source, uint64_t size, struct error *err
 bool source_expect_end(struct source *source, struct error *error)
 {
     uint8_t extra;
-    if (read_up_to(source, &extra, 1))
+    if (source_read_some(source, &extra, 1))
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "it has trailing bytes: its data ends after %" PRIu64,
                          source->position - 1);

@@ -1,8 +1,5 @@
-#include "client/cli/formats/sink.h"
+#include "client/files/sink.h"
 
-#include "client/cli/progress.h"
-
-#include <bsd/sys/queue.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -20,7 +17,8 @@
 #define PIPE_PATIENCE (2 * SECOND)
 
 struct sink {
-    LIST_ENTRY(sink) links;
+    struct sink_set *set;
+    TAILQ_ENTRY(sink) links;
     char *label;
     FILE *stream;
     bool is_committed;
@@ -35,10 +33,6 @@ struct sink {
     char *temporary;
     bool is_linked; /* `temporary` exists; until then the file has no name, and dies with us */
 };
-
-/* The signal handler reads these, so they change only while signals are held. */
-static LIST_HEAD(, sink) open_sinks;
-static const char *new_folder;
 
 static sigset_t hold_signals(void)
 {
@@ -64,26 +58,19 @@ static void remove_unfinished(const struct sink *sink)
         lseek(STDOUT_FILENO, sink->first_size, SEEK_SET);
 }
 
-static void on_signal(int number)
+void sink_set_init(struct sink_set *set, struct meter meter)
 {
-    struct sink *sink;
-    LIST_FOREACH (sink, &open_sinks, links)
-        remove_unfinished(sink);
-    if (new_folder)
-        rmdir(new_folder);
-    raise(number);
+    *set = (struct sink_set){.meter = meter};
+    TAILQ_INIT(&set->open);
 }
 
-static void catch_signals(void)
+void sink_set_abandon(const struct sink_set *set)
 {
-    static const int endings[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU};
-    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
-    for (size_t i = 0; i < ARRAY_SIZE(endings); i++) {
-        struct sigaction before;
-        if (sigaction(endings[i], NULL, &before) == 0 && before.sa_handler == SIG_DFL)
-            sigaction(endings[i], &action, NULL);
-    }
-    signal(SIGPIPE, SIG_IGN);
+    const struct sink *sink;
+    TAILQ_FOREACH (sink, &set->open, links)
+        remove_unfinished(sink);
+    if (set->new_folder)
+        rmdir(set->new_folder);
 }
 
 static bool cannot_write(const struct sink *sink, int errno_value, struct error *error)
@@ -91,7 +78,7 @@ static bool cannot_write(const struct sink *sink, int errno_value, struct error 
     return error_set_errno(error, errno_value, "cannot write %s", sink->label);
 }
 
-static struct sink *sink_new(const char *label, struct error *error)
+static struct sink *sink_new(struct sink_set *set, const char *label, struct error *error)
 {
     struct sink *sink = calloc(1, sizeof(*sink));
     if (!sink || !(sink->label = strdup(label))) {
@@ -100,9 +87,9 @@ static struct sink *sink_new(const char *label, struct error *error)
         return NULL;
     }
     sink->first_size = -1;
-    catch_signals();
+    sink->set = set;
     sigset_t before = hold_signals();
-    LIST_INSERT_HEAD(&open_sinks, sink, links);
+    TAILQ_INSERT_TAIL(&set->open, sink, links);
     release_signals(before);
     return sink;
 }
@@ -137,7 +124,7 @@ static int open_replacement(struct sink *sink, const char *path)
     if (getrandom(&suffix, sizeof(suffix), 0) < 0 || !(sink->path = strdup(path)) ||
         !(sink->folder = strdup(dirname(copy))))
         return -1;
-    if (asprintf(&sink->temporary, "%s/.tensorctl-%016llx", sink->folder, suffix) < 0) {
+    if (asprintf(&sink->temporary, "%s/.tensord-%016llx", sink->folder, suffix) < 0) {
         sink->temporary = NULL;
         return -1;
     }
@@ -183,24 +170,25 @@ static struct sink *finish_opening(struct sink *sink, int fd, struct error *erro
     return NULL;
 }
 
-struct sink *sink_open(const char *path, struct error *error)
+struct sink *sink_open(struct sink_set *set, const char *path, struct error *error)
 {
     bool is_stdout = strcmp(path, "-") == 0 || strcmp(path, "/dev/stdout") == 0;
-    struct sink *sink = sink_new(is_stdout ? "to standard output" : path, error);
+    struct sink *sink = sink_new(set, is_stdout ? "to standard output" : path, error);
     if (!sink)
         return NULL;
     return finish_opening(sink, is_stdout ? open_standard_output(sink) : open_path(sink, path),
                           error);
 }
 
-struct sink *sink_open_in(const char *folder, const char *name, struct error *error)
+struct sink *sink_open_in(struct sink_set *set, const char *folder, const char *name,
+                          struct error *error)
 {
     char *path;
     if (asprintf(&path, "%s/%s", folder, name) < 0) {
         error_no_memory(error);
         return NULL;
     }
-    struct sink *sink = sink_new(path, error);
+    struct sink *sink = sink_new(set, path, error);
     free(path);
     return sink ? finish_opening(sink, open_replacement(sink, sink->label), error) : NULL;
 }
@@ -222,13 +210,13 @@ bool sink_write(struct sink *sink, const void *data, uint64_t size, struct error
         if (fwrite((const uint8_t *)data + done, 1, count, sink->stream) != count)
             return cannot_write(sink, errno, error);
         done += count;
-        progress_advance(count);
+        meter_advance(&sink->set->meter, count);
     }
     return true;
 }
 
-/* A pipe takes bytes that its reader may never want. A reader that waits for our exit before it
- * reads is legitimate too, so one that just stays open counts as having them after a while. */
+/* Whether the pipe's reader closed it with bytes unread. Some readers start only after our exit, so
+ * after PIPE_PATIENCE one that still has the pipe open counts as having read everything. */
 static bool pipe_is_abandoned(int fd)
 {
     struct stat status;
@@ -281,24 +269,24 @@ static bool sync_folder(struct sink *sink, struct error *error)
     return is_synced;
 }
 
-static bool for_each(struct sink *const *sinks, size_t count,
-                     bool (*step)(struct sink *, struct error *), struct error *error)
+static bool for_each(struct sink_set *set, bool (*step)(struct sink *, struct error *),
+                     struct error *error)
 {
-    for (size_t i = 0; i < count; i++)
-        if (!step(sinks[i], error))
+    struct sink *sink;
+    TAILQ_FOREACH (sink, &set->open, links)
+        if (!step(sink, error))
             return false;
     return true;
 }
 
-bool sinks_commit(struct sink *const *sinks, size_t count, struct error *error)
+bool sink_set_commit(struct sink_set *set, struct error *error)
 {
-    if (!for_each(sinks, count, sync_data, error))
+    if (!for_each(set, sync_data, error))
         return false;
     sigset_t before = hold_signals();
-    bool are_placed =
-        for_each(sinks, count, give_name, error) && for_each(sinks, count, put_in_place, error);
+    bool are_placed = for_each(set, give_name, error) && for_each(set, put_in_place, error);
     release_signals(before);
-    return are_placed && for_each(sinks, count, sync_folder, error);
+    return are_placed && for_each(set, sync_folder, error);
 }
 
 void sink_close(struct sink *sink)
@@ -309,7 +297,7 @@ void sink_close(struct sink *sink)
         fclose(sink->stream);
     sigset_t before = hold_signals();
     remove_unfinished(sink);
-    LIST_REMOVE(sink, links);
+    TAILQ_REMOVE(&sink->set->open, sink, links);
     release_signals(before);
     free(sink->label);
     free(sink->path);
@@ -318,23 +306,23 @@ void sink_close(struct sink *sink)
     free(sink);
 }
 
-bool sink_enter_folder(const char *path, struct error *error)
+bool sink_set_make_folder(struct sink_set *set, const char *path, struct error *error)
 {
-    catch_signals();
     sigset_t before = hold_signals();
     if (mkdir(path, 0777) == 0)
-        new_folder = path;
-    bool is_there = new_folder || errno == EEXIST ||
+        set->new_folder = path;
+    bool is_there = set->new_folder || errno == EEXIST ||
                     error_set_errno(error, errno, "cannot make the folder %s", path);
     release_signals(before);
     return is_there;
 }
 
-void sink_leave_folder(void)
+void sink_set_release(struct sink_set *set)
 {
-    sigset_t before = hold_signals();
-    if (new_folder)
-        rmdir(new_folder);
-    new_folder = NULL;
-    release_signals(before);
+    struct sink *sink;
+    struct sink *next;
+    TAILQ_FOREACH_SAFE (sink, &set->open, links, next)
+        sink_close(sink);
+    if (set->new_folder)
+        rmdir(set->new_folder); /* fails, as it should, if files were committed there */
 }

@@ -1,7 +1,7 @@
-#include "client/cli/formats/safetensors.h"
+#include "client/files/safetensors.h"
 
-#include "client/cli/output.h"
 #include "common/dtype.h"
+#include "common/json_members.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -162,18 +162,25 @@ void safetensors_header_release(struct safetensors_header *header)
     *header = (struct safetensors_header){0};
 }
 
+bool safetensors_check_dtype(const struct safetensors_entry *entry, struct error *error)
+{
+    const struct dtype *type = dtype_by_id(entry->meta.dtype);
+    return (type && type->safetensors) ||
+           error_set(error, STATUS_FAILED_PRECONDITION,
+                     ".safetensors cannot hold \"%.200s\", which is %s", entry->name,
+                     tensor_meta_text(&entry->meta).text);
+}
+
 static bool add_entry(json_t *header, const struct safetensors_entry *entry, uint64_t offset,
                       struct error *error)
 {
-    const struct dtype *type = dtype_by_id(entry->meta.dtype);
-    if (!type || !type->safetensors)
-        return error_set(error, STATUS_FAILED_PRECONDITION,
-                         ".safetensors cannot hold \"%.200s\", which is %s", entry->name,
-                         tensor_meta_text(&entry->meta).text);
+    if (!safetensors_check_dtype(entry, error))
+        return false;
     if (strcmp(entry->name, METADATA_KEY) == 0 || json_object_get(header, entry->name))
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          ".safetensors cannot hold another entry named \"%.200s\"", entry->name);
 
+    const struct dtype *type = dtype_by_id(entry->meta.dtype);
     json_t *fields = json_pack("{ss so s[II]}", "dtype", type->safetensors, "shape",
                                json_of_shape(&entry->meta), "data_offsets", (json_int_t)offset,
                                (json_int_t)offset + (json_int_t)entry->meta.bytes);
@@ -239,7 +246,8 @@ bool safetensors_write(struct sink *sink, struct safetensors_entry *entries, siz
     is_fine = is_fine && write_header(sink, header, error);
     json_decref(header);
 
-    for (size_t i = 0; is_fine && i < count; i++)
-        is_fine = sink_write(sink, entries[i].data, entries[i].meta.bytes, error);
+    for (const struct safetensors_entry *entry = entries; is_fine && entry < entries + count;
+         entry++)
+        is_fine = sink_write(sink, entry->data, entry->meta.bytes, error);
     return is_fine;
 }

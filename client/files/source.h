@@ -1,6 +1,7 @@
 /* A file or a pipe, read once from start to end. Callers put its name before their errors. */
 #pragma once
 
+#include "client/files/meter.h"
 #include "common/error.h"
 
 #include <stdio.h>
@@ -14,6 +15,7 @@ struct source {
     uint64_t position;
     uint8_t first[SOURCE_PEEK_SIZE]; /* the bytes that it starts with, to tell its format */
     size_t first_size;
+    struct meter *meter; /* may be NULL */
 };
 
 /* "-" is standard input. Close the source whatever the result. */
@@ -28,6 +30,13 @@ static inline struct bytes source_start(const struct source *source)
 {
     return (struct bytes){source->first, source->first_size};
 }
+
+/* Returns how many bytes it got: fewer only at the end, or after an error that source_expect_end
+ * then reports. */
+uint64_t source_read_some(struct source *source, uint8_t *into, uint64_t size);
+
+/* Whether another byte can be read. On a pipe, it waits to find out. */
+bool source_has_more(struct source *source);
 
 /* Fails unless it gets all `size` bytes. */
 bool source_read(struct source *source, void *into, uint64_t size, struct error *error);

@@ -1,6 +1,6 @@
-#include "client/cli/formats/shard_index.h"
+#include "client/files/shard_index.h"
 
-#include "client/cli/formats/format.h"
+#include "client/files/paths.h"
 
 #include <iconv.h>
 #include <limits.h>

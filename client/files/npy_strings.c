@@ -1,4 +1,4 @@
-#include "client/cli/formats/npy_strings.h"
+#include "client/files/npy_strings.h"
 
 #include "common/text.h"
 
@@ -45,28 +45,22 @@ static bool to_utf8(uint8_t *item, size_t *size)
     return true;
 }
 
-struct tensord_string *npy_strings_unpad(const struct npy_header *header, uint8_t *items,
-                                         struct error *error)
+bool npy_strings_unpad(const struct npy_header *header, uint8_t *items,
+                       struct tensord_string *strings, struct error *error)
 {
     uint64_t count;
     tensor_meta_elements(&header->meta, &count);
-    struct tensord_string *strings = calloc(count + 1, sizeof(*strings));
-    if (!strings)
-        error_no_memory(error);
-
-    for (uint64_t i = 0; strings && i < count; i++) {
+    for (uint64_t i = 0; i < count; i++) {
         uint8_t *item = items + i * header->item_size;
         size_t size = header->item_size;
-        if (header->kind == 'U' && !to_utf8(item, &size)) {
-            error_set(error, STATUS_INVALID_ARGUMENT, "string %" PRIu64 " is not valid Unicode", i);
-            free(strings);
-            return NULL;
-        }
+        if (header->kind == 'U' && !to_utf8(item, &size))
+            return error_set(error, STATUS_INVALID_ARGUMENT,
+                             "string %" PRIu64 " is not valid Unicode", i);
         while (size > 0 && item[size - 1] == '\0')
             size--;
         strings[i] = (struct tensord_string){(const char *)item, size};
     }
-    return strings;
+    return true;
 }
 
 static struct bytes bytes_of(struct tensord_string string)

@@ -1,5 +1,5 @@
 /* The header of a .npy file is a Python dictionary with three keys, as text. */
-#include "client/cli/formats/npy.h"
+#include "client/files/npy.h"
 
 #include "common/dtype.h"
 

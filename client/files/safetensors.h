@@ -1,8 +1,8 @@
 /* The .safetensors format: a size, a JSON header, and the tensors' bytes without gaps. */
 #pragma once
 
-#include "client/cli/formats/sink.h"
-#include "client/cli/formats/source.h"
+#include "client/files/sink.h"
+#include "client/files/source.h"
 #include "common/tensor.h"
 
 #include <jansson.h>
@@ -31,6 +31,9 @@ bool safetensors_looks_like(struct bytes start);
 bool safetensors_read_header(struct source *source, struct safetensors_header *header,
                              struct error *error);
 void safetensors_header_release(struct safetensors_header *header);
+
+/* Fails if the format has no name for the entry's dtype. */
+bool safetensors_check_dtype(const struct safetensors_entry *entry, struct error *error);
 
 /* Writes a whole file, with the entries in the order given, unless that would misalign one: then it
  * sorts them. `metadata` may be NULL. */

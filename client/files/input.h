@@ -1,0 +1,18 @@
+/* Finds out what a path holds, and opens it. */
+#pragma once
+
+#include "client/files/checkpoint.h"
+
+/* Start with zeros, and close it whatever the result. */
+struct input {
+    char *label; /* the file that was chosen, for errors */
+    bool is_group;
+    struct checkpoint checkpoint; /* a group */
+    struct source source;         /* otherwise */
+};
+
+/* A .npy or .safetensors file, told by its first bytes; or shards, by their folder or index. With
+ * `is_raw`, any file. */
+bool input_open(struct input *input, const char *path, bool is_raw, struct error *error);
+
+void input_close(struct input *input);

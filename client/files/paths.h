@@ -1,0 +1,10 @@
+/* What the name of a file says. */
+#pragma once
+
+#include "client/files/tensord_files.h"
+
+/* A folder, or a name that ends in a slash, is TENSORD_FORMAT_SHARDS. */
+tensord_format format_of_path(const char *path);
+
+/* In any letter case. */
+bool has_suffix(const char *text, const char *suffix);

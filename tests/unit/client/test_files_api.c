@@ -1,0 +1,157 @@
+/* libtensord-files from C, against a real daemon. tensorctl's tests cover the formats. */
+#include "client/files/tensord_files.h"
+#include "tests/unit/client/running_daemon.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    ROWS = 4,
+    COLUMNS = 250,
+    SIZE = ROWS * COLUMNS,
+};
+
+static char path[PATH_MAX];
+
+static struct tensord_file_options *file_named(const char *name)
+{
+    static struct tensord_file_options options;
+    snprintf(path, sizeof(path), "%s/%s", home.folder, name);
+    options = *TENSORD_OPTIONS(file, .path = path);
+    return &options;
+}
+
+static tensord_status store(tensord_op *op, const char *name)
+{
+    tensord_output *output;
+    assert_ok(tensord_output_open(file_named(name), &output, &failure));
+    tensord_status status = tensord_output_store(output, op, "alone", &failure);
+    tensord_output_free(output);
+    return status;
+}
+
+/* Publishes the file, removes it, and receives it. */
+static tensord_op *reload(const char *name)
+{
+    tensord_op *op;
+    assert_ok(tensord_publish_file(writer, TENSORD_OPTIONS(publish, .name = name), file_named(name),
+                                   NULL, &failure));
+    unlink(path);
+    assert_ok(RECEIVE(&op, .name = name));
+    return op;
+}
+
+static void publish_pair(void)
+{
+    uint8_t matrix[SIZE];
+    const struct tensord_item items[] = {
+        {"matrix", TENSORD_UINT8, TENSORD_SHAPE(ROWS, COLUMNS),
+         .data = fill_pattern(matrix, SIZE, 1)},
+        {"word", BYTES("abc", 3)},
+    };
+    assert_ok(PUBLISH(NULL, .name = "pair", .flags = TENSORD_GROUP | TENSORD_KEEP, .items = items,
+                      .item_count = 2));
+}
+
+START_TEST(a_group_comes_back_from_its_file)
+{
+    tensord_op *op;
+    tensord_group *group;
+    publish_pair();
+    assert_ok(RECEIVE(&op, .name = "pair"));
+    assert_fails(store(op, "pair.npy"), FAILED_PRECONDITION, "group");
+    assert_ok(store(op, "pair.safetensors"));
+    tensord_op_free(op);
+
+    op = reload("pair.safetensors");
+    assert_ok(tensord_op_group(op, &group, &failure));
+    const uint8_t *payload = tensord_op_result(op)->tensor->data;
+    ck_assert(has_pattern(payload + tensord_group_find(group, "matrix")->offset, SIZE, 1));
+    ck_assert_mem_eq(payload + tensord_group_find(group, "word")->offset, "abc", 3);
+    tensord_group_free(group);
+    tensord_op_free(op);
+}
+
+START_TEST(one_part_of_a_group_is_stored_as_a_tensor)
+{
+    tensord_op *op;
+    tensord_group *group;
+    publish_pair();
+    assert_ok(RECEIVE(&op, .name = "pair", .mode = TENSORD_OPEN));
+    assert_ok(tensord_op_group(op, &group, &failure));
+    tensord_op_free(op);
+    const struct tensord_part first_row = {"matrix", &(struct tensord_slice){0, 0, 1},
+                                           .slice_count = 1};
+    assert_ok(RECEIVE(&op, .group = group, .parts = &first_row, .part_count = 1));
+    assert_ok(store(op, "row.npy"));
+    tensord_group_free(group);
+    tensord_op_free(op);
+
+    op = reload("row.npy");
+    ck_assert_uint_eq(tensord_op_result(op)->tensor->dims[0], 1);
+    assert_pattern(op, COLUMNS, 1);
+}
+
+START_TEST(a_result_without_all_its_bytes_makes_no_file)
+{
+    publish_pair();
+    publish_pattern("tensor", 0, SIZE, 1);
+    const struct tensord_range half = {.length = SIZE / 2};
+    const char *name = _i % 2 ? "pair" : "tensor";
+    tensord_op *op;
+    if (_i < 2)
+        assert_ok(RECEIVE(&op, .name = name, .mode = TENSORD_OPEN));
+    else if (_i == 2)
+        assert_ok(RECEIVE(&op, .name = name, .selection = &half, .selection_count = 1));
+    else
+        assert_ok(PUBLISH(&op, .name = "no receive", BYTES("abc", 3)));
+    assert_fails(store(op, "out.safetensors"), FAILED_PRECONDITION, "");
+    ck_assert_int_ne(access(path, F_OK), 0);
+    tensord_op_free(op);
+}
+
+START_TEST(an_output_takes_one_result)
+{
+    tensord_op *op;
+    tensord_output *output;
+    publish_pattern("tensor", 0, SIZE, 1);
+    assert_ok(RECEIVE(&op, .name = "tensor"));
+    assert_ok(tensord_output_open(file_named("out.npy"), &output, &failure));
+    assert_ok(tensord_output_store(output, op, NULL, &failure));
+    assert_fails(tensord_output_store(output, op, NULL, &failure), FAILED_PRECONDITION, "again");
+    tensord_output_free(output);
+    tensord_op_free(op);
+    assert_pattern(reload("out.npy"), SIZE, 1);
+}
+
+START_TEST(bad_options_are_named)
+{
+    tensord_output *output;
+    assert_fails(tensord_output_open(NULL, &output, &failure), INVALID_ARGUMENT, "missing");
+    assert_fails(tensord_output_open(TENSORD_OPTIONS(file, .path = ""), &output, &failure),
+                 INVALID_ARGUMENT, "empty");
+    assert_fails(tensord_output_open(file_named("absent/out.npy"), &output, &failure), NOT_FOUND,
+                 "absent/out.npy");
+    ck_assert_ptr_null(output);
+
+    struct {
+        struct tensord_file_options known;
+        uint64_t later;
+    } newer = {{.size = sizeof(newer), .path = "x"}, 1};
+    assert_fails(tensord_output_open(&newer.known, &output, &failure), UNIMPLEMENTED, "upgrade");
+    assert_fails(tensord_publish_file(writer, TENSORD_OPTIONS(publish, .name = "x", .data = "x"),
+                                      file_named("in.npy"), NULL, &failure),
+                 INVALID_ARGUMENT, "leave out data");
+}
+
+void add_tests(TCase *tests)
+{
+    use_daemon(tests);
+    tcase_add_test(tests, a_group_comes_back_from_its_file);
+    tcase_add_test(tests, one_part_of_a_group_is_stored_as_a_tensor);
+    tcase_add_loop_test(tests, a_result_without_all_its_bytes_makes_no_file, 0, 4);
+    tcase_add_test(tests, an_output_takes_one_result);
+    tcase_add_test(tests, bad_options_are_named);
+}
