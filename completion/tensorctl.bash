@@ -25,6 +25,7 @@ _tensorctl_value() {
     case $1 in
     FILE | MODEL | PATH) _tensorctl_files ;;
     FORMAT) _tensorctl_words 'npy safetensors shards raw' ;;
+    USER) mapfile -t COMPREPLY < <(compgen -u -- "$current") ;;
     TESTS) _tensorctl_words 'latency rate bandwidth' ;;
     TYPE) _tensorctl_words "$("$program" put x - --dtype '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;
     CODE) _tensorctl_words "$("$program" fail x --code '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;

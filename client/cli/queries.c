@@ -1,92 +1,8 @@
-/* ls, waits, failures and ping: the daemon's JSON, as it is or for people. */
+/* waits, failures and ping: the daemon's JSON, as it is or for people. */
 #include "client/cli/columns.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/session.h"
-
-/* Drops the reference to `answer`, which is NULL after a failure. */
-static bool show(const struct session *session, json_t *answer, void (*print)(const json_t *),
-                 struct error *error)
-{
-    if (!answer)
-        return false;
-    if (flag_is_set(session->call, &json_flag))
-        return print_json(answer, error);
-    print(answer);
-    json_decref(answer);
-    return true;
-}
-
-static void cell_content(FILE *cell, const json_t *row, const char *key)
-{
-    if (strcmp(member_text(row, key), "failed") != 0) {
-        fputs(member_meta(row).text, cell);
-        return;
-    }
-    fputs("failed: ", cell);
-    cell_plain(cell, row, "code");
-    fprintf(cell, ": %s", member_text(row, "message"));
-}
-
-static void cell_readers(FILE *cell, const json_t *row, const char *key)
-{
-    if (strcmp(member_text(row, "state"), "failed") == 0)
-        return;
-    if (json_is_null(json_object_get(row, key)))
-        fputs("any", cell);
-    cell_plain(cell, row, key);
-    if (member_integer(row, "claimed"))
-        fprintf(cell, ", %lld reading", member_integer(row, "claimed"));
-}
-
-static void print_listing(const json_t *listing)
-{
-    print_columns(NULL,
-                  COLUMNS({"NAME", "name", cell_plain}, {"STEP", "step", cell_plain},
-                          {"SIZE", "bytes", cell_size}, {"READERS", "readers", cell_readers},
-                          {"TTL", "ttl_s", cell_duration}, {"PUBLISHER", "process", cell_process},
-                          {"CONTENT", "state", cell_content}),
-                  json_object_get(listing, "tensors"));
-}
-
-static json_t *fetch_all_pages(struct session *session, struct error *error)
-{
-    const char *prefix = session->call->arguments[0];
-    json_t *listing = session_query(session, "list", prefix, NULL, error);
-    while (*member_text(listing, "next")) {
-        json_t *page = session_query(session, "list", prefix, member_text(listing, "next"), error);
-        bool is_added =
-            page &&
-            ((json_array_extend(json_object_get(listing, "tensors"),
-                                json_object_get(page, "tensors")) == 0 &&
-              json_object_set_new(listing, "next", json_string(member_text(page, "next"))) == 0) ||
-             error_no_memory(error));
-        json_decref(page);
-        if (!is_added) {
-            json_decref(listing);
-            return NULL;
-        }
-    }
-    json_object_del(listing, "next");
-    return listing;
-}
-
-static bool prepare_ls(struct session *session, void *state, struct error *error)
-{
-    (void)state;
-    return check_name(session->call->arguments[0], true, error);
-}
-
-static bool list(struct session *session, void *state, struct error *error)
-{
-    (void)state;
-    return show(session, fetch_all_pages(session, error), print_listing, error);
-}
-
-static enum exit_code run_ls(const struct invocation *call, struct error *error)
-{
-    return session_run(call, prepare_ls, list, NULL, error);
-}
 
 static void print_waits(const json_t *waits)
 {
@@ -150,12 +66,12 @@ static bool query(struct session *session, void *state, struct error *error)
 {
     (void)state;
     const struct command *command = session->call->command;
-    return show(session,
-                session_query(session, command->name, NULL, session->call->arguments[0], error),
-                command == &waits_command      ? print_waits
-                : command == &failures_command ? print_failures
-                                               : print_ping,
-                error);
+    return session_show(
+        session, session_query(session, command->name, NULL, session->call->arguments[0], error),
+        command == &waits_command      ? print_waits
+        : command == &failures_command ? print_failures
+                                       : print_ping,
+        error);
 }
 
 static enum exit_code run_query(const struct invocation *call, struct error *error)
@@ -164,15 +80,6 @@ static enum exit_code run_query(const struct invocation *call, struct error *err
         return EXIT_USAGE;
     return session_run(call, NULL, query, NULL, error);
 }
-
-const struct command ls_command = {
-    .name = "ls",
-    .arguments = "[PREFIX]",
-    .most_arguments = 1,
-    .summary = "List what this host has published",
-    .flags = FLAGS(&namespace_flag, &json_flag),
-    .run = run_ls,
-};
 
 const struct command waits_command = {
     .name = "waits",

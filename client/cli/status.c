@@ -1,5 +1,6 @@
 #include "client/cli/columns.h"
 #include "client/cli/commands.h"
+#include "client/cli/ls.h"
 #include "client/cli/output.h"
 #include "client/cli/session.h"
 
@@ -23,7 +24,7 @@ static void cell_rate(FILE *cell, const json_t *row, const char *key)
 static void cell_transport(FILE *cell, const json_t *peer, const char *key)
 {
     cell_plain(cell, peer, key);
-    if (json_is_true(json_object_get(peer, "encrypted")))
+    if (member_is_true(peer, "encrypted"))
         fputs(", encrypted", cell);
     size_t i;
     json_t *rail;
@@ -42,7 +43,7 @@ static void cell_trouble(FILE *cell, const json_t *peer, const char *key)
 
 static void cell_use(FILE *cell, const json_t *port, const char *key)
 {
-    if (json_is_true(json_object_get(port, key)))
+    if (member_is_true(port, key))
         fputs("yes", cell);
     else
         fprintf(cell, "no: %s", member_text(port, "reason"));
@@ -65,8 +66,34 @@ static void print_peers(const json_t *peers, bool has_rates)
                 {"STATE", "state", cell_plain}, {"TRANSPORT", "transport", cell_transport},
                 {"SENT", has_rates ? "sent_bytes_per_s" : "sent_bytes", amount},
                 {"RECEIVED", has_rates ? "received_bytes_per_s" : "received_bytes", amount},
-                {"NOTE", "error", cell_trouble}),
+                {"RELEASE", "release", cell_plain}, {"NOTE", "error", cell_trouble}),
         peers);
+}
+
+static void print_users(const json_t *users)
+{
+    print_columns("Users",
+                  COLUMNS({"USER", "user", cell_plain}, {"MEMORY", "memory_bytes", cell_size},
+                          {"TENSORS", "tensors", cell_plain}, {"SIZE", "tensor_bytes", cell_size},
+                          {"CLIENTS", "clients", cell_plain}, {"RECEIVES", "receives", cell_plain}),
+                  users);
+    json_t *rows = json_array();
+    long long omitted = 0;
+    size_t i;
+    json_t *user;
+    json_array_foreach (users, i, user) {
+        size_t j;
+        json_t *row;
+        json_array_foreach (json_object_get(user, "namespaces"), j, row) {
+            json_object_set(row, "user", json_object_get(user, "user"));
+            json_array_append(rows, row);
+        }
+        omitted += member_integer(user, "namespaces_omitted");
+    }
+    print_namespaces("Namespaces", rows);
+    json_decref(rows);
+    if (omitted)
+        printf("  and %lld more, which `tensorctl namespaces` lists\n", omitted);
 }
 
 static void print_limits(json_t *limits)
@@ -112,6 +139,8 @@ static void print_status(const json_t *status)
                member_text(status, "version"), member_text(status, "address"),
                member_text(status, "transport"), member_duration(status, "uptime_s").text);
     print_line(stdout, "Socket: %s", member_text(status, "socket"));
+    if (member_is_true(status, "draining"))
+        puts("Draining: publishes are refused until `tensorctl drain --cancel`");
     print_transfers(json_object_get(status, "transfers"));
     print_traffic("Moved", json_object_get(status, "counters"), "");
     if (rates) {
@@ -136,6 +165,7 @@ static void print_status(const json_t *status)
                           {"REGIONS", "regions", cell_plain}, {"MEMORY", "memory_bytes", cell_size},
                           {"RECEIVES", "receives", cell_plain}),
                   json_object_get(status, "clients"));
+    print_users(json_object_get(status, "users"));
     print_limits(json_object_get(status, "limits"));
 }
 
@@ -234,7 +264,7 @@ static enum exit_code run(const struct invocation *call, struct error *error)
 const struct command status_command = {
     .name = "status",
     .arguments = "",
-    .summary = "Show the daemon's ports, peers, clients and limits",
+    .summary = "Show the daemon's ports, peers, clients, users and limits",
     .flags = FLAGS(&watch_flag, &interval_flag, &count_flag, &json_flag),
     .run = run,
 };

@@ -6,6 +6,8 @@
 static const struct flag code_flag = {"code", "CODE", "the status, as RESOURCE_EXHAUSTED or 8", 0};
 static const struct flag message_flag = {"message", "TEXT", "what readers are told", 0};
 static const struct flag all_steps_flag = {"all-steps", NULL, "every step of the name", 0};
+static const struct flag user_flag = {"user", "USER",
+                                      "what this user has published, in every namespace", 0};
 
 static bool prepare_failure(struct session *session, void *state, struct error *error)
 {
@@ -89,8 +91,32 @@ static enum exit_code run_drop(const struct invocation *call, struct error *erro
     return session_run(call, prepare_removal, remove_keys, TENSORD_OPTIONS(key, .flags = 0), error);
 }
 
+static void print_removed(const json_t *answer)
+{
+    printf("removed %lld\n", member_integer(answer, "removed"));
+}
+
+static bool clear_user(struct session *session, void *state, struct error *error)
+{
+    (void)state;
+    const struct invocation *call = session->call;
+    json_t *answer = session_query(session, "clear_user", call->arguments[0],
+                                   flag_value(call, &user_flag), error);
+    return session_show(session, answer, print_removed, error);
+}
+
 static enum exit_code run_clear(const struct invocation *call, struct error *error)
 {
+    const char *user = flag_value(call, &user_flag);
+    if (user && !*user)
+        return usage_error(error, "--user is empty");
+    if (user)
+        return flags_exclude(call, &user_flag, &namespace_flag, error) &&
+                       check_name(call->arguments[0], true, error)
+                   ? session_run(call, NULL, clear_user, NULL, error)
+                   : EXIT_USAGE;
+    if (!call->arguments[0])
+        return usage_error(error, "missing argument; clear takes PREFIX, or --user USER");
     return session_run(call, prepare_removal, remove_keys,
                        TENSORD_OPTIONS(key, .flags = TENSORD_PREFIX), error);
 }
@@ -130,11 +156,11 @@ const struct command drop_command = {
 
 const struct command clear_command = {
     .name = "clear",
-    .arguments = "PREFIX",
-    .least_arguments = 1,
+    .arguments = "(PREFIX | --user USER [PREFIX])",
     .most_arguments = 1,
     .summary = "Forget every tensor and failure under a prefix, at all steps",
-    .details = "This is for a job that restarts. The prefix \"\" is the whole namespace.\n",
-    .flags = FLAGS(&namespace_flag, &json_flag),
+    .details = "This is for a job that restarts. The prefix \"\" is the whole namespace.\n"
+               "--user is for a job's epilog. Only root and the daemon's user may name another.\n",
+    .flags = FLAGS(&namespace_flag, &user_flag, &json_flag),
     .run = run_clear,
 };

@@ -125,7 +125,7 @@ def test_a_timeout(daemon, name):
 
 
 def test_others_text_cannot_drive_the_terminal(daemon):
-    text = "a\x1b[2J\nforged\x9b\u202e"
+    text = "a\x1b[2J\nforged\x7f\x9b\u202e"
     daemon.client(process=text).publish(text, user_data=text.encode())
     daemon.ctl("fail", "f", "--code", "INTERNAL", "--message", text)
     for command in (
@@ -138,7 +138,10 @@ def test_others_text_cannot_drive_the_terminal(daemon):
         result = daemon.ctl(*command, check=False)
         shown = result.stdout + result.stderr
         assert "a\\x1b[2J" in shown
-        assert not any(raw in shown for raw in ("\x1b", "\nforged", "\x9b", "\u202e")), shown
+        as_json = daemon.ctl(*command, "--json", check=False).stdout
+        assert "a\\u001b[2j" in as_json.lower() or command[0] == "get"
+        for raw in ("\x1b", "\nforged", "\x7f", "\x9b", "\u202e"):
+            assert raw not in shown + as_json, shown + as_json
     assert (text, 0) in listed(daemon)
 
 
