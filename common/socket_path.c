@@ -160,26 +160,26 @@ static int explain(int result, const struct socket_path *path, struct error *err
     return -1;
 }
 
-struct candidate {
+struct socket_place {
     struct folder folder;
     const char *name;
 };
 
 /* Where the user's own daemon may be, the likeliest first. Returns how many there are. */
-static size_t list_candidates(struct candidate candidates[4])
+static size_t list_candidates(struct socket_place candidates[4])
 {
     struct folder folder;
     size_t count = 0;
     if (runtime_folder(variable("XDG_RUNTIME_DIR"), &folder))
-        candidates[count++] = (struct candidate){folder, FILE_NAME};
+        candidates[count++] = (struct socket_place){folder, FILE_NAME};
     temporary_folder(&folder);
-    candidates[count++] = (struct candidate){folder, FILE_NAME};
-    candidates[count++] = (struct candidate){folder, LINK_NAME};
+    candidates[count++] = (struct socket_place){folder, FILE_NAME};
+    candidates[count++] = (struct socket_place){folder, LINK_NAME};
     /* A job may have a /tmp of its own, and a daemon of release 0.1.0 leaves no link. */
     char usual[sizeof("/run/user/4294967295")];
     snprintf(usual, sizeof(usual), "/run/user/%u", (unsigned)geteuid());
     if (runtime_folder(usual, &folder))
-        candidates[count++] = (struct candidate){folder, FILE_NAME};
+        candidates[count++] = (struct socket_place){folder, FILE_NAME};
     return count;
 }
 
@@ -192,7 +192,7 @@ int socket_path_connect(const char *wanted, int64_t timeout, struct socket_path 
         return socket_path_set(path, wanted, error) ? explain(dial(path, timeout), path, error)
                                                     : -1;
 
-    struct candidate candidates[4];
+    struct socket_place candidates[4];
     size_t count = list_candidates(candidates);
     for (size_t i = 0; i < count; i++) {
         *path = path_in(&candidates[i].folder, candidates[i].name);

@@ -2,7 +2,6 @@
  * then addresses that have not led to one. */
 #include "common/json.h"
 #include "daemon/peer/internal.h"
-#include "daemon/transport/verbs/rdma.h"
 
 struct listing {
     json_t *entries;
@@ -13,7 +12,7 @@ static const char *state_of(const struct route *route, const struct peer *peer, 
 {
     if (working_link(peer))
         return "up";
-    if (error)
+    if (error && ((route && route->error) || !peer->has_stopped))
         return "down";
     return (route && route->dial) || (peer && peer->link_count) ? "connecting" : "idle";
 }
@@ -118,6 +117,8 @@ void peers_describe(struct peers *peers, json_t *status)
             !named_address(peers, bytes_of_string(route->text)))
             add_entry(&listing, route->text, address_format(&route->address).text, route, NULL);
     }
+    json_object_set_new(status, "key", json_string(tls_key_name(peers->tls).text));
+    json_object_set_new(status, "key_count", json_integer((json_int_t)tls_key_count(peers->tls)));
     json_object_set_new(status, "ports", rdma_ports(peers->rdma));
     json_object_set_new(status, "peers", listing.entries);
 }

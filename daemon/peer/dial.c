@@ -1,7 +1,7 @@
 #include "daemon/peer/dial.h"
 
 #include "common/text.h"
-#include "daemon/workers.h"
+#include "daemon/peer/lookup.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -12,14 +12,13 @@
 struct dial {
     struct context *context;
     struct tls *tls;
-    const struct dial_events *events; /* NULL: cancelled during the lookup */
+    const struct dial_events *events;
     void *owner;
-    struct address address;
 
-    struct job lookup;
-    bool is_looking_up;
-    int lookup_result;
-    struct addrinfo *candidates;
+    /* The host's addresses come from one of these two. */
+    struct addrinfo *numeric;
+    struct lookup *lookup;
+    struct event *looked_up;
     const struct addrinfo *next;
 
     struct event *deadline;
@@ -51,12 +50,11 @@ void dial_cancel(struct dial *dial)
     drop_attempt(dial);
     if (dial->deadline)
         event_free(dial->deadline);
-    dial->deadline = NULL;
-    dial->events = NULL;
-    if (dial->is_looking_up)
-        return;
-    if (dial->candidates)
-        freeaddrinfo(dial->candidates);
+    if (dial->looked_up)
+        event_free(dial->looked_up);
+    lookup_free(dial->lookup);
+    if (dial->numeric)
+        freeaddrinfo(dial->numeric);
     free(dial);
 }
 
@@ -195,28 +193,33 @@ static void on_deadline(evutil_socket_t fd, short what, void *argument)
     attempt_failed(dial, &error, false);
 }
 
-static void look_up(struct job *job)
+static void on_looked_up(evutil_socket_t fd, short what, void *argument)
 {
-    struct dial *dial = CONTAINER_OF(job, struct dial, lookup);
-    dial->lookup_result = address_resolve(&dial->address, 0, &dial->candidates);
+    (void)fd;
+    (void)what;
+    struct dial *dial = argument;
+    int result = lookup_result(dial->lookup, &dial->next);
+    if (result == 0) {
+        try_next_address(dial);
+        return;
+    }
+    error_set(&dial->failure, STATUS_UNAVAILABLE, "cannot find the host: %s", gai_strerror(result));
+    give_up(dial, result == EAI_NONAME || result == EAI_NODATA ? GIVE_UP_ALL : GIVE_UP_IMPATIENT);
 }
 
-static void finish_lookup(struct job *job)
+static bool find_candidates(struct dial *dial, const struct address *address, struct error *error)
 {
-    struct dial *dial = CONTAINER_OF(job, struct dial, lookup);
-    int result = dial->lookup_result;
-    dial->is_looking_up = false;
-    if (!dial->events) {
-        dial_cancel(dial);
-    } else if (result == 0) {
-        dial->next = dial->candidates;
-        try_next_address(dial);
-    } else {
-        error_set(&dial->failure, STATUS_UNAVAILABLE, "cannot find the host: %s",
-                  gai_strerror(result));
-        give_up(dial,
-                result == EAI_NONAME || result == EAI_NODATA ? GIVE_UP_ALL : GIVE_UP_IMPATIENT);
+    if (address_resolve(address, AI_NUMERICHOST, &dial->numeric) == 0) {
+        dial->next = dial->numeric;
+        set_deadline(dial, 0);
+        return true;
     }
+    dial->lookup = lookup_start(address, error);
+    if (!dial->lookup)
+        return false;
+    dial->looked_up =
+        event_new(dial->context->base, lookup_fd(dial->lookup), EV_READ, on_looked_up, dial);
+    return (dial->looked_up && event_add(dial->looked_up, NULL) == 0) || error_no_memory(error);
 }
 
 struct dial *dial_start(struct context *context, struct tls *tls, const struct address *address,
@@ -233,18 +236,11 @@ struct dial *dial_start(struct context *context, struct tls *tls, const struct a
     dial->tls = tls;
     dial->events = events;
     dial->owner = owner;
-    dial->address = *address;
     dial->was_only_refused = true;
     dial->opening_size = pb__control__pack(opening, dial->opening);
 
-    /* A numeric address does not queue behind lookups that hang. */
-    if (address_resolve(address, AI_NUMERICHOST, &dial->candidates) == 0) {
-        dial->next = dial->candidates;
-        set_deadline(dial, 0);
-    } else {
-        dial->is_looking_up = true;
-        dial->lookup = (struct job){.run = look_up, .finish = finish_lookup};
-        workers_submit(context->workers, QUEUE_LOOKUP, &dial->lookup);
-    }
-    return dial;
+    if (find_candidates(dial, address, error))
+        return dial;
+    dial_cancel(dial);
+    return NULL;
 }

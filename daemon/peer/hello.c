@@ -87,6 +87,16 @@ bool hello_from_message(const Pb__Hello *message, struct hello *hello, struct er
     return true;
 }
 
+bool hello_from_answer(const Pb__Control *answer, struct hello *hello, struct error *error)
+{
+    if (answer->kind_case == PB__CONTROL__KIND_HELLO)
+        return hello_from_message(answer->hello, hello, error);
+    if (answer->kind_case != PB__CONTROL__KIND_GOODBYE)
+        return error_set(error, STATUS_INTERNAL, "it did not answer the hello with its own");
+    goodbye_to_error(answer->goodbye, error);
+    return false;
+}
+
 static bool can_try_rdma(struct link_end end, struct error *obstacle)
 {
     if (end.hello->transport == TRANSPORT_TCP)

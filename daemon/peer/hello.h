@@ -30,6 +30,9 @@ Pb__Hello hello_to_message(const struct hello *hello);
 /* Refuses a daemon that this one cannot talk to. */
 bool hello_from_message(const Pb__Hello *message, struct hello *hello, struct error *error);
 
+/* The same for whatever came in answer to this daemon's hello. */
+bool hello_from_answer(const Pb__Control *answer, struct hello *hello, struct error *error);
+
 /* One end of a link, for choosing its transport. */
 struct link_end {
     const struct hello *hello;

@@ -9,6 +9,7 @@
 #include "daemon/peer/dial.h"
 #include "daemon/peer/hello.h"
 #include "daemon/peer/peers.h"
+#include "daemon/transport/verbs/rdma.h"
 
 #include <bsd/sys/queue.h>
 #include <event2/event.h>
@@ -20,7 +21,8 @@ struct peers {
     struct tls *tls;
     struct peer_listener *listener; /* NULL once stopping */
     struct address bound;
-    struct address_text address;
+    struct address advertised;
+    struct address_text address; /* the same as text */
     bool key_has_no_file;
     bool is_stopping;
     bool is_paused;
@@ -39,6 +41,8 @@ struct peers {
     LIST_HEAD(, probe) probes;
     unsigned probe_count;
     uint64_t last_probe_number;
+    LIST_HEAD(, doctor) doctors;
+    unsigned doctor_count;
 };
 
 struct peer {
@@ -64,6 +68,7 @@ struct peer {
     char *fallback_reason;
     char *error;
     bool is_rdma_to_blame; /* for `error` */
+    bool has_stopped;      /* it said so, which makes `error` no fault */
     bool is_listed;
     uint64_t sent_bytes;
     uint64_t received_bytes;
@@ -84,7 +89,7 @@ struct route {
     int64_t dialled_at;
     int64_t backoff;
     int64_t refused_since; /* 0 unless every dial since then was refused */
-    unsigned probe_count;
+    unsigned probe_count;  /* with the doctors that use it */
     bool must_relink;
     bool is_watched; /* it has failed; if [peers] names it, it is dialled until it works again */
     bool is_surplus; /* it goes as soon as it is not needed */
@@ -113,6 +118,11 @@ struct ending {
     struct error error;
 };
 
+static inline bool is_fault(const struct ending *ending)
+{
+    return ending->has_error && ending->reason != PB__GOODBYE__REASON__STOPPING;
+}
+
 struct link {
     struct peer *peer;
     LIST_ENTRY(link) in_peers;
@@ -126,6 +136,9 @@ struct link {
     struct hello our_hello;
     uint64_t their_features; /* an upgrade can change those of the peer, but ends the link */
     char *our_obstacle;      /* to RDMA, or NULL */
+    char *their_obstacle;
+    bool has_their_accept;
+    struct survey_wait survey; /* this end's Accept waits for it */
     struct terms terms;
     bool is_rdma_to_blame; /* if it does not come up */
     uint64_t token;
@@ -232,6 +245,9 @@ struct route *route_find(struct peers *peers, struct bytes text);
 /* Finds or makes the route, and sees that it gets a link. */
 struct route *route_use(struct peers *peers, struct bytes text, struct error *error);
 
+/* Has a peer whose link was lost dialled until it is back, if [peers] names it. */
+void routes_watch_named(struct peer *peer);
+
 void route_bind(struct route *route, struct peer *peer);
 void route_unbind(struct route *route);
 void route_on_link_ended(struct route *route, const struct ending *ending, int64_t lasted);
@@ -266,6 +282,9 @@ bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
 bool link_on_arrival(void *owner, struct connection *connection, const Pb__Control *opening,
                      struct error *error);
 
+/* Goes on with the devices as they were last seen. */
+void link_stop_awaiting_survey(struct link *link);
+
 void link_on_channel_failed(void *owner, const struct error *error);
 
 /* link_lanes.c */
@@ -295,6 +314,19 @@ void link_part_for_upgrade(struct link *link);
 
 /* probe.c */
 
+#define PROBES_MAX 1024
+
+/* The probe is gone by then. Without a `failure`, the route has a peer. */
+typedef void probe_done(void *owner, struct route *route, const struct error *failure,
+                        int64_t round_trip);
+
+/* Calls `done` once, on a later turn, unless the probe is cancelled first. */
+struct probe *probe_start(struct route *route, int64_t timeout, probe_done *done, void *owner,
+                          struct error *error);
+
+/* Accepts NULL. */
+void probe_cancel(struct probe *probe);
+
 /* Sends the pings that waited for this route's link, or sends them again. */
 void probes_on_link_up(struct route *route);
 void probes_on_pong(struct peer *peer, uint64_t number);
@@ -303,6 +335,4 @@ void probes_stop(struct peers *peers);
 
 /* doctor.c */
 
-/* With no `route`, only this host is checked. `failure` is the probe's, or NULL. */
-json_t *doctor_report(struct peers *peers, const struct route *route, const struct error *failure,
-                      int64_t round_trip);
+void doctors_stop(struct peers *peers);

@@ -3,7 +3,6 @@
 #include "daemon/peer/internal.h"
 #include "daemon/report/log.h"
 #include "daemon/transport/loopback/loopback.h"
-#include "daemon/transport/verbs/rdma.h"
 
 #include <stdlib.h>
 
@@ -30,6 +29,7 @@ static void link_free(struct link *link)
     LIST_REMOVE(link, in_peers);
     byte_queue_release(&link->partial);
     free(link->our_obstacle);
+    free(link->their_obstacle);
     free(link);
 }
 
@@ -42,6 +42,7 @@ static void log_ending(const struct link *link)
         return;
     bool is_news =
         ending->reason != PB__GOODBYE__REASON__DUPLICATE && remember_text(&peer->error, why);
+    peer->has_stopped = ending->reason == PB__GOODBYE__REASON__STOPPING;
     peer->is_rdma_to_blame = why && link->is_rdma_to_blame;
     if (!why)
         log_debug("closed the link to %s", peer->hello.name);
@@ -86,6 +87,7 @@ void link_close(struct link *link, Pb__Goodbye__Reason reason, const struct erro
         connection_say_goodbye(link->control, reason, why);
     connection_free(link->control);
     link->control = NULL;
+    survey_wait_cancel(&link->survey);
     link_cancel_lanes(link);
     event_del(link->timer);
     if (link->channel)
@@ -96,7 +98,7 @@ void link_close(struct link *link, Pb__Goodbye__Reason reason, const struct erro
 
 void link_fail(struct link *link, const struct error *why)
 {
-    /* Whoever is leaving has no use for the news, and the other end should hear the real reason. */
+    /* A link that is being closed on purpose keeps that as its reason, also in the Goodbye. */
     if (link->is_parting)
         link_on_parted(link);
     else
@@ -121,7 +123,8 @@ void link_on_parted(struct link *link)
         link_close(link, link->ending.reason, NULL);
 }
 
-/* Only the end that was in RDMA's way can tell that it no longer is. */
+/* A link that fell back to TCP is retried by the daemon whose Accept ruled RDMA out, since only
+ * that one can see its own device come back. */
 static bool should_retry_rdma(struct link *link, int64_t now)
 {
     struct peer *peer = link->peer;
@@ -171,6 +174,8 @@ static void on_timer(evutil_socket_t fd, short what, void *argument)
         link_on_parted(link);
     } else if (link->state == LINK_UP) {
         tick(link);
+    } else if (link->survey.rdma) {
+        link_stop_awaiting_survey(link);
     } else {
         error_set(&error, STATUS_UNAVAILABLE, "the link was not set up in time (timeouts.peer)");
         link_fail(link, &error);
@@ -231,6 +236,7 @@ void link_come_up(struct link *link)
     struct route *route;
     LIST_FOREACH (route, &peer->routes, in_peer) {
         remember_text(&route->error, NULL);
+        route->is_watched = false;
         probes_on_link_up(route);
     }
 }

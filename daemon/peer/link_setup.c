@@ -5,7 +5,6 @@
 #include "common/proto_convert.h"
 #include "daemon/peer/internal.h"
 #include "daemon/report/log.h"
-#include "daemon/transport/verbs/rdma.h"
 
 /* A try at a path that is still dead holds traffic up for timeouts.peer, so tries grow rarer. */
 #define RETRY_DOUBLINGS_MAX 4
@@ -35,7 +34,6 @@ static void find_obstacle(struct link *link)
 
 static void send_accept(struct link *link)
 {
-    link->peer->link = link;
     link->token = random_token();
     find_obstacle(link);
     Pb__Accept accept = PB__ACCEPT__INIT;
@@ -113,30 +111,70 @@ static void open_channel(struct link *link)
     }
 }
 
-static void on_accept(struct link *link, const Pb__Accept *accept)
+/* Once both Accepts are out. */
+static void agree(struct link *link)
 {
-    struct peer *peer = link->peer;
     struct error error;
-    if (!leads(link)) {
-        /* The leader has given the old link up. The new one must wait until that is quiet. */
-        if (peer->link) {
-            error_set(&error, STATUS_UNAVAILABLE, "the other end has given it up");
-            link_fail(peer->link, &error);
-            link_close(link, PB__GOODBYE__REASON__DUPLICATE, NULL);
-            return;
-        }
-        send_accept(link);
-    }
-    link->their_session = accept->session;
-    link->their_token = accept->link;
     struct link_end ours = {&link->our_hello, bytes_of_string(link->our_obstacle)};
-    struct link_end theirs = {&peer->hello, bytes_from_proto(accept->no_rdma)};
+    struct link_end theirs = {&link->peer->hello, bytes_of_string(link->their_obstacle)};
     bool has_terms = hello_agree(ours, theirs, &link->terms, &error);
     link->is_rdma_to_blame = !has_terms || link->terms.uses_rdma;
     if (has_terms)
         open_channel(link);
     else
         link_close(link, PB__GOODBYE__REASON__REFUSED, &error);
+}
+
+static void on_surveyed(struct survey_wait *wait)
+{
+    struct link *link = CONTAINER_OF(wait, struct link, survey);
+    start_timer(link->timer, settings_of(link->peer->peers)->timeouts.peer);
+    send_accept(link);
+    if (link->has_their_accept)
+        agree(link);
+}
+
+void link_stop_awaiting_survey(struct link *link)
+{
+    survey_wait_cancel(&link->survey);
+    on_surveyed(&link->survey);
+}
+
+/* Makes this connection the peer's link. */
+static void win(struct link *link)
+{
+    struct peers *peers = link->peer->peers;
+    link->peer->link = link;
+    if (rdma_await_survey(peers->rdma, &link->survey, false))
+        start_timer(link->timer, settings_of(peers)->timeouts.peer / 2);
+    else
+        on_surveyed(&link->survey);
+}
+
+static void on_accept(struct link *link, const Pb__Accept *accept)
+{
+    struct peer *peer = link->peer;
+    struct error error;
+    /* The leader has given the old link up. The new one must wait until that is quiet. */
+    if (!leads(link) && peer->link) {
+        error_set(&error, STATUS_UNAVAILABLE, "the other end has given it up");
+        link_fail(peer->link, &error);
+        link_close(link, PB__GOODBYE__REASON__DUPLICATE, NULL);
+        return;
+    }
+    link->has_their_accept = true;
+    link->their_session = accept->session;
+    link->their_token = accept->link;
+    if (accept->no_rdma.len &&
+        !(link->their_obstacle = strndup((const char *)accept->no_rdma.data,
+                                         MIN(accept->no_rdma.len, ERROR_MESSAGE_SIZE)))) {
+        error_no_memory(&error);
+        link_fail(link, &error);
+    } else if (!leads(link)) {
+        win(link);
+    } else if (!link->survey.rdma) {
+        agree(link);
+    }
 }
 
 static void on_goodbye(struct link *link, const Pb__Goodbye *goodbye)
@@ -182,7 +220,7 @@ static void on_control_message(void *owner, const Pb__Control *message)
     bool has_agreed = link->state != LINK_AGREEING;
     if (kind == PB__CONTROL__KIND_GOODBYE) {
         on_goodbye(link, message->goodbye);
-    } else if (kind == PB__CONTROL__KIND_ACCEPT && !has_agreed) {
+    } else if (kind == PB__CONTROL__KIND_ACCEPT && !link->has_their_accept) {
         on_accept(link, message->accept);
     } else if (kind == PB__CONTROL__KIND_RDMA_SETUP && has_agreed && link->terms.uses_rdma) {
         rdma_channel_on_setup(link->channel, bytes_from_proto(message->rdma_setup));
@@ -214,12 +252,13 @@ bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
     link->our_hello = *our_hello;
     connection_hand_over(control, &control_events, link);
     start_timer(link->timer, settings_of(peer->peers)->timeouts.peer);
+    link->survey.done = on_surveyed;
     if (peer->peers->is_paused)
         link_part_for_upgrade(link);
     else if (leads(link) && peer->link)
         link_close(link, PB__GOODBYE__REASON__DUPLICATE, NULL);
     else if (leads(link))
-        send_accept(link);
+        win(link);
     return true;
 }
 

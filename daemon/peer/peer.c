@@ -139,4 +139,6 @@ void peer_on_link_ended(struct peer *peer, const struct ending *ending, int64_t 
     struct route *route;
     LIST_FOREACH (route, &peer->routes, in_peer)
         route_on_link_ended(route, ending, lasted);
+    if (lasted >= 0 && is_fault(ending) && !is_local(peer))
+        routes_watch_named(peer);
 }

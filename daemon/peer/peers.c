@@ -1,12 +1,11 @@
 #include "daemon/config/key_file.h"
 #include "daemon/peer/internal.h"
 #include "daemon/peer/listener.h"
+#include "daemon/peer/own_address.h"
 #include "daemon/report/log.h"
-#include "daemon/transport/verbs/rdma.h"
 
 #include <stdlib.h>
 #include <strings.h>
-#include <unistd.h>
 
 bool error_stopping(struct error *error)
 {
@@ -48,17 +47,13 @@ const char *named_address(const struct peers *peers, struct bytes name)
 
 static void choose_address(struct peers *peers)
 {
-    const struct settings *settings = settings_of(peers);
-    struct address address;
     struct error ignored;
-    if (!address_parse(bytes_of_string(settings->advertise), 0, &address, &ignored)) {
-        address = peers->bound;
-        if (address_is_wildcard(&address))
-            gethostname(address.host, sizeof(address.host) - 1);
-    }
-    if (address.port == 0)
-        address.port = peers->bound.port;
-    peers->address = address_format(&address);
+    if (!address_parse(bytes_of_string(settings_of(peers)->advertise), 0, &peers->advertised,
+                       &ignored))
+        peers->advertised = own_address_find(&peers->bound);
+    if (peers->advertised.port == 0)
+        peers->advertised.port = peers->bound.port;
+    peers->address = address_format(&peers->advertised);
 }
 
 void peers_set_keys(struct peers *peers, const struct cluster_keys *keys)
@@ -164,7 +159,6 @@ struct rv_route *peers_route(struct peers *peers, struct bytes peer, struct erro
 
 void peers_reload(struct peers *peers)
 {
-    choose_address(peers);
     if (peers->listener)
         peer_listener_reload(peers->listener);
     struct route *route;
@@ -179,6 +173,7 @@ void peers_stop(struct peers *peers)
     peers->is_stopping = true;
     peer_listener_free(peers->listener);
     peers->listener = NULL;
+    doctors_stop(peers);
     probes_stop(peers);
     struct route *route;
     TAILQ_FOREACH (route, &peers->routes, in_peers)

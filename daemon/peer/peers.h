@@ -32,10 +32,10 @@ bool peers_ping(struct peers *peers, struct bytes peer, int64_t timeout, peers_a
 bool peers_doctor(struct peers *peers, struct bytes peer, int64_t timeout, peers_answer *done,
                   void *argument, struct error *error);
 
-/* Sets "ports" (rdma_ports) and "peers": [{"name", "address", "state", "transport", "encrypted",
- * "fallback_reason", "error", "rails", "sent_bytes", "received_bytes", "release", "features"}]. A
- * state is "idle", "connecting", "up" or "down". A peer from [peers] is there even if it was never
- * used. */
+/* Sets "key" (the identity of the one that dials), "key_count", "ports" (rdma_ports) and "peers":
+ * [{"name", "address", "state", "transport", "encrypted", "fallback_reason", "error", "rails",
+ * "sent_bytes", "received_bytes", "release", "features"}]. A state is "idle", "connecting", "up" or
+ * "down". A peer from [peers] is there even if it was never used. */
 void peers_describe(struct peers *peers, json_t *status);
 
 /* The first half of a reload: takes what key_file_load gave. */

@@ -65,6 +65,7 @@ static void on_dial_failed(void *owner, const struct error *cause, enum give_up 
     review_after_backoff(route);
     if (working_link(route->peer))
         return;
+    route->is_watched = true;
     struct error error = *cause;
     name_route(route, &error);
     if (remember_text(&route->error, error.message))
@@ -75,16 +76,9 @@ static void on_dial_failed(void *owner, const struct error *cause, enum give_up 
 static bool meet(struct route *route, struct connection *connection, const Pb__Control *answer,
                  struct error *error)
 {
-    if (answer->kind_case == PB__CONTROL__KIND_GOODBYE) {
-        goodbye_to_error(answer->goodbye, error);
-        return false;
-    }
-    if (answer->kind_case != PB__CONTROL__KIND_HELLO)
-        return error_set(error, STATUS_INTERNAL, "it did not answer the hello with its own");
     struct hello hello;
-    struct peer *peer = hello_from_message(answer->hello, &hello, error)
-                            ? peer_meet(route->peers, &hello, error)
-                            : NULL;
+    struct peer *peer =
+        hello_from_answer(answer, &hello, error) ? peer_meet(route->peers, &hello, error) : NULL;
     if (!peer)
         return false;
     if (peer == route->peers->local)
@@ -126,11 +120,28 @@ static void dial(struct route *route)
         on_dial_failed(route, &error, GIVE_UP_IMPATIENT);
 }
 
-/* A route that leads nowhere is kept for a while, so that status can say why. */
+static bool is_named(const struct route *route)
+{
+    return !route->is_retired && named_address(route->peers, bytes_of_string(route->text));
+}
+
+/* A peer of [peers] that has failed is dialled now and then, so that status and the metrics show
+ * whether it is back. Any other route that leads nowhere is kept for a while, to say why. */
 static void rest(struct route *route)
 {
     route->backoff = 0;
     route->refused_since = 0;
+    if (route->peer && (working_link(route->peer) || route->peer == route->peers->local))
+        route->is_watched = false;
+    if (route->is_watched && is_named(route)) {
+        int64_t wait =
+            route->dialled_at + settings_of(route->peers)->timeouts.peer - monotonic_now();
+        if (wait > 0 || (route->peer && route->peer->link_count))
+            start_timer(route->review, wait > 0 ? wait : settings_of(route->peers)->timeouts.peer);
+        else
+            dial(route);
+        return;
+    }
     int64_t left = route->dialled_at + settings_of(route->peers)->timeouts.lease - monotonic_now();
     if (route->is_surplus || route->is_retired || (!route->peer && left <= 0))
         route_free(route);
@@ -265,6 +276,31 @@ struct route *route_use(struct peers *peers, struct bytes text, struct error *er
     return route;
 }
 
+/* A daemon that dialled this one is known by what it advertises, or else by its name. */
+static bool is_same_daemon(const struct named_peer *named, const struct hello *hello)
+{
+    struct address address;
+    struct error ignored;
+    return strcmp(named->name, hello->name) == 0 ||
+           (address_parse(bytes_of_string(named->address), ADDRESS_DEFAULT_PORT, &address,
+                          &ignored) &&
+            strcmp(address_format(&address).text, hello->address.text) == 0);
+}
+
+void routes_watch_named(struct peer *peer)
+{
+    const struct settings *settings = settings_of(peer->peers);
+    for (size_t i = 0; i < settings->peer_count; i++) {
+        struct error ignored;
+        struct route *route =
+            is_same_daemon(&settings->peers[i], &peer->hello)
+                ? route_use(peer->peers, bytes_of_string(settings->peers[i].name), &ignored)
+                : NULL;
+        if (route)
+            route->is_watched = true;
+    }
+}
+
 void route_bind(struct route *route, struct peer *peer)
 {
     if (route->peer == peer)
@@ -294,6 +330,7 @@ void route_on_link_ended(struct route *route, const struct ending *ending, int64
     bool is_deliberate = ending->reason == PB__GOODBYE__REASON__RDMA_RETRY ||
                          ending->reason == PB__GOODBYE__REASON__RDMA_FAILED;
     route->must_relink |= is_deliberate && !route->peer->link;
+    route->is_watched |= is_fault(ending) && !route->peer->link;
     if (lasted >= STEADY_LINK)
         route->backoff = 0;
     review_after_backoff(route);

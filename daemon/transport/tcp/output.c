@@ -85,7 +85,6 @@ static void write_output(struct tcp_channel *tcp)
     struct bytes output = byte_queue_peek(&tcp->output);
     if (output.size == 0 || !tcp_is_working(tcp))
         return;
-    write_results(tcp->context);
     tcp->open_messages = 0;
     struct error error;
     struct iovec part = {(void *)output.data, MIN(output.size, WRITE_MAX)};

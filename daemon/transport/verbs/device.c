@@ -50,17 +50,11 @@ static void on_completion_event(evutil_socket_t fd, short what, void *argument)
     client->events->completions(client);
 }
 
-static void report_port(struct device *device, uint8_t port, enum ibv_event_type type)
+void device_report_port(struct device *device, const struct port_facts *port)
 {
-    log_message(type == IBV_EVENT_PORT_ERR ? LEVEL_WARNING : LEVEL_DEBUG, "%s port %u: %s",
-                device->name, port, ibv_event_type_str(type));
-    struct ibv_port_attr attributes = {0};
-    if (ibv_query_port(device->verbs, port, &attributes) != 0)
-        attributes.state = IBV_PORT_DOWN;
     struct device_client *client;
     LIST_FOREACH (client, &device->clients, link)
-        client->events->port_changed(client, port, &attributes);
-    device->changed(device->owner, device);
+        client->events->port_changed(client, port);
 }
 
 static struct device_client *client_at_fault(const struct ibv_async_event *event)
@@ -99,7 +93,10 @@ static void on_async_event(evutil_socket_t fd, short what, void *argument)
     case IBV_EVENT_PORT_ERR:
     case IBV_EVENT_LID_CHANGE:
     case IBV_EVENT_GID_CHANGE:
-        report_port(device, (uint8_t)event.element.port_num, event.event_type);
+        log_message(event.event_type == IBV_EVENT_PORT_ERR ? LEVEL_WARNING : LEVEL_DEBUG,
+                    "%s port %d: %s", device->name, event.element.port_num,
+                    ibv_event_type_str(event.event_type));
+        device->changed(device->owner, device);
         break;
     default:
         if (client)
@@ -148,30 +145,50 @@ static bool start(struct device *device, struct ibv_device *listed, struct error
     if (!device->domain)
         return device_error(error, errno, "make a protection domain", device->name);
     device->completions = ibv_create_comp_channel(device->verbs);
-    if (!device->completions)
-        return error_set_errno(error, errno, "cannot make a completion channel");
-    device->completion_event = watch(device, device->completions->fd, on_completion_event);
-    device->async_event = watch(device, device->verbs->async_fd, on_async_event);
-    return (device->completion_event && device->async_event) || error_no_memory(error);
+    return device->completions || error_set_errno(error, errno, "cannot make a completion channel");
 }
 
-struct device *device_open(struct context *context, struct ibv_device *listed,
-                           void (*changed)(void *owner, struct device *device), void *owner,
-                           struct error *error)
+bool device_watch(struct device *device, void (*changed)(void *owner, struct device *device),
+                  void *owner)
+{
+    device->changed = changed;
+    device->owner = owner;
+    device->completion_event = watch(device, device->completions->fd, on_completion_event);
+    device->async_event = watch(device, device->verbs->async_fd, on_async_event);
+    return device->completion_event && device->async_event;
+}
+
+static void run_close(struct job *job)
+{
+    struct device *device = CONTAINER_OF(job, struct device, closing);
+    if (device->completions)
+        ibv_destroy_comp_channel(device->completions);
+    if (device->domain)
+        ibv_dealloc_pd(device->domain);
+    if (device->verbs)
+        ibv_close_device(device->verbs);
+}
+
+static void finish_close(struct job *job)
+{
+    free(CONTAINER_OF(job, struct device, closing));
+}
+
+struct device *device_open(struct context *context, struct ibv_device *listed, struct error *error)
 {
     struct device *device = malloc(sizeof(*device));
     if (!device) {
         error_no_memory(error);
         return NULL;
     }
-    *device =
-        (struct device){.context = context, .references = 1, .changed = changed, .owner = owner};
+    *device = (struct device){
+        .context = context, .references = 1, .closing = {.run = run_close, .finish = finish_close}};
     memcpy(device->name, listed->name, sizeof(device->name));
     memcpy(device->node, listed->dev_name, sizeof(device->node));
     if (start(device, listed, error))
         return device;
-    device_abandon(device);
-    device_unref(device);
+    run_close(&device->closing);
+    free(device);
     return NULL;
 }
 
@@ -221,11 +238,5 @@ void device_unref(struct device *device)
     if (--device->references)
         return;
     AUDIT(device->gone && LIST_EMPTY(&device->clients) && LIST_EMPTY(&device->pins));
-    if (device->completions)
-        ibv_destroy_comp_channel(device->completions);
-    if (device->domain)
-        ibv_dealloc_pd(device->domain);
-    if (device->verbs)
-        ibv_close_device(device->verbs);
-    free(device);
+    workers_submit(device->context->workers, QUEUE_HOST, &device->closing);
 }

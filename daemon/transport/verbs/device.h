@@ -4,6 +4,8 @@
 
 #include "common/error.h"
 #include "daemon/context.h"
+#include "daemon/transport/verbs/rail.h"
+#include "daemon/workers.h"
 
 #include <bsd/sys/queue.h>
 #include <infiniband/verbs.h>
@@ -20,8 +22,7 @@ struct device_client_events {
     void (*completions)(struct device_client *client);
     void (*fault)(struct device_client *client, const char *what);
     /* The state or an address of the port may have changed. */
-    void (*port_changed)(struct device_client *client, uint8_t port,
-                         const struct ibv_port_attr *attributes);
+    void (*port_changed)(struct device_client *client, const struct port_facts *port);
 };
 
 struct pin;
@@ -44,15 +45,21 @@ struct device {
 
     void (*changed)(void *owner, struct device *device);
     void *owner;
+    struct job closing;
 };
 
-/* `changed` is called after a port has changed, and after the device has gone. */
-struct device *device_open(struct context *context, struct ibv_device *listed,
-                           void (*changed)(void *owner, struct device *device), void *owner,
-                           struct error *error);
-
-/* Whether the device can make the queue pairs that lanes need. */
+/* These two block, and are for a worker. The second tells whether the device can make the queue
+ * pairs that lanes need. */
+struct device *device_open(struct context *context, struct ibv_device *listed, struct error *error);
 bool device_try_queues(struct device *device, struct error *error);
+
+/* Starts its events. `changed` is called after a port has changed, and after the device has gone.
+ * False without memory. */
+bool device_watch(struct device *device, void (*changed)(void *owner, struct device *device),
+                  void *owner);
+
+/* Shows the clients what a survey found after a port's change. */
+void device_report_port(struct device *device, const struct port_facts *port);
 
 /* Ends the device's events, and fails its clients. Its owner does this before letting go. */
 void device_abandon(struct device *device);

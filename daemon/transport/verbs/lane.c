@@ -50,20 +50,26 @@ static void on_fault(struct device_client *client, const char *what)
     lane_fail(CONTAINER_OF(client, struct lane, client), "%s", what);
 }
 
-static void on_port_changed(struct device_client *client, uint8_t port,
-                            const struct ibv_port_attr *attributes)
+static bool has_address(const struct port_facts *port, const struct rail_address *address)
+{
+    for (const struct ibv_gid_entry *each = port->gids; each < port->gids + port->gid_count; each++)
+        if (each->port_num == port->number && each->gid_index == address->index)
+            return memcmp(each->gid.raw, address->gid.raw, sizeof(each->gid.raw)) == 0;
+    return false;
+}
+
+static void on_port_changed(struct device_client *client, const struct port_facts *port)
 {
     struct lane *lane = CONTAINER_OF(client, struct lane, client);
     const struct rail_address *address = lane->local.address;
-    union ibv_gid gid;
-    if (port != lane->pair.port)
+    const struct ibv_port_attr *attributes = &port->attributes;
+    if (port->number != lane->pair.port)
         return;
     if (attributes->state != IBV_PORT_ACTIVE && attributes->state != IBV_PORT_ACTIVE_DEFER)
         lane_fail(lane, "the port is %s", port_state_name(attributes->state));
     else if (lane->local.rail->lid && lane->local.rail->lid != attributes->lid)
         lane_fail(lane, "the port's LID is now %u", attributes->lid);
-    else if (ibv_query_gid(lane->pair.device->verbs, port, (int)address->index, &gid) != 0 ||
-             memcmp(gid.raw, address->gid.raw, sizeof(gid.raw)) != 0)
+    else if (!has_address(port, address))
         lane_fail(lane, "the address is no longer at GID index %u", address->index);
 }
 

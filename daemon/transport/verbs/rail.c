@@ -105,33 +105,33 @@ static struct rail describe(const struct port_facts *port, const struct rdma_set
 }
 
 PRINTF_LIKE(3)
-static void reject(struct port_verdict *verdict, enum port_problem problem, const char *format, ...)
+static void reject(struct port_choice *choice, enum port_problem problem, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(verdict->reason, sizeof(verdict->reason), format, arguments);
+    vsnprintf(choice->reason, sizeof(choice->reason), format, arguments);
     va_end(arguments);
-    verdict->problem = problem;
+    choice->problem = problem;
 }
 
 static void judge(const struct port_facts *port, const struct rdma_settings *settings,
-                  struct port_verdict *verdict)
+                  struct port_choice *choice)
 {
     const struct ibv_port_attr *attributes = &port->attributes;
-    *verdict = (struct port_verdict){.rail = describe(port, settings)};
+    *choice = (struct port_choice){.rail = describe(port, settings)};
     if (port->fault)
-        reject(verdict, PORT_DEVICE_FAULT, "%s", port->fault->message);
+        reject(choice, PORT_DEVICE_FAULT, "%s", port->fault->message);
     else if (attributes->state != IBV_PORT_ACTIVE)
-        reject(verdict, PORT_NOT_ACTIVE, "the port is %s", port_state_name(attributes->state));
+        reject(choice, PORT_NOT_ACTIVE, "the port is %s", port_state_name(attributes->state));
     else if (!is_ethernet(port) && !attributes->lid)
-        reject(verdict, PORT_NO_ADDRESS, "the port has no LID");
-    else if (!verdict->rail.address_count && settings->gid_index != SETTING_AUTO)
-        reject(verdict, PORT_NO_ADDRESS, "the port has no GID at rdma.gid_index %" PRId64,
+        reject(choice, PORT_NO_ADDRESS, "the port has no LID");
+    else if (!choice->rail.address_count && settings->gid_index != SETTING_AUTO)
+        reject(choice, PORT_NO_ADDRESS, "the port has no GID at rdma.gid_index %" PRId64,
                settings->gid_index);
-    else if (!verdict->rail.address_count)
-        reject(verdict, PORT_NO_ADDRESS, "the port has no GID");
+    else if (!choice->rail.address_count)
+        reject(choice, PORT_NO_ADDRESS, "the port has no GID");
     else if (settings->pkey_index >= MAX(attributes->pkey_tbl_len, 1))
-        reject(verdict, PORT_NO_ADDRESS, "the port has no partition at rdma.pkey_index %" PRId64,
+        reject(choice, PORT_NO_ADDRESS, "the port has no partition at rdma.pkey_index %" PRId64,
                settings->pkey_index);
 }
 
@@ -161,11 +161,11 @@ static bool is_among(const size_t *positions, size_t count, size_t position)
 }
 
 size_t rails_choose(const struct port_facts *ports, size_t count,
-                    const struct rdma_settings *settings, struct port_verdict *verdicts,
+                    const struct rdma_settings *settings, struct port_choice *choices,
                     size_t used[RAILS_MAX])
 {
     for (size_t i = 0; i < count; i++)
-        judge(&ports[i], settings, &verdicts[i]);
+        judge(&ports[i], settings, &choices[i]);
 
     size_t used_count = 0;
     for (size_t n = 0; n < MAX(settings->device.count, 1); n++) {
@@ -174,8 +174,8 @@ size_t rails_choose(const struct port_facts *ports, size_t count,
         for (size_t i = 0; i < count; i++) {
             if (!is_wanted(&ports[i], item, settings))
                 continue;
-            verdicts[i].wanted = true;
-            if (found || verdicts[i].problem != PORT_FINE || used_count == RAILS_MAX)
+            choices[i].wanted = true;
+            if (found || choices[i].problem != PORT_FINE || used_count == RAILS_MAX)
                 continue;
             found = true;
             if (!is_among(used, used_count, i))
@@ -184,10 +184,10 @@ size_t rails_choose(const struct port_facts *ports, size_t count,
     }
 
     for (size_t i = 0; i < count; i++) {
-        if (!verdicts[i].wanted)
-            reject(&verdicts[i], PORT_NOT_CHOSEN, "rdma.device or rdma.port leaves it out");
-        else if (verdicts[i].problem == PORT_FINE && !is_among(used, used_count, i))
-            reject(&verdicts[i], PORT_NOT_CHOSEN,
+        if (!choices[i].wanted)
+            reject(&choices[i], PORT_NOT_CHOSEN, "rdma.device or rdma.port leaves it out");
+        else if (choices[i].problem == PORT_FINE && !is_among(used, used_count, i))
+            reject(&choices[i], PORT_NOT_CHOSEN,
                    "an earlier port is used: list up to %d in rdma.device to use several",
                    RAILS_MAX);
     }
@@ -264,9 +264,9 @@ struct pacing rail_pacing(const struct rail *local, const struct rail *remote,
     return (struct pacing){window, (uint32_t)MIN(MIN(chunk, window), port_limit)};
 }
 
-struct address_text endpoint_text(struct endpoint endpoint)
+struct endpoint_text endpoint_text(struct endpoint endpoint)
 {
-    struct address_text result = {""};
+    struct endpoint_text result = {""};
     const union ibv_gid *gid = &endpoint.address->gid;
     if (endpoint.rail->lid)
         snprintf(result.text, sizeof(result.text), "LID %u", endpoint.rail->lid);

@@ -46,17 +46,17 @@ enum port_problem {
     PORT_NO_ADDRESS,
 };
 
-struct port_verdict {
+struct port_choice {
     bool wanted; /* the settings do not rule it out */
     enum port_problem problem;
     char reason[512]; /* empty for PORT_FINE */
     struct rail rail; /* as far as it is known */
 };
 
-/* Gives each port a verdict, and returns how many are used. `used` gets their positions, in the
+/* Gives each port a choice, and returns how many are used. `used` gets their positions, in the
  * order of the settings' device list. */
 size_t rails_choose(const struct port_facts *ports, size_t count,
-                    const struct rdma_settings *settings, struct port_verdict *verdicts,
+                    const struct rdma_settings *settings, struct port_choice *choices,
                     size_t used[RAILS_MAX]);
 
 /* Whether an item of the device list, "mlx5_0" or "mlx5_0:1", names this device. */
@@ -85,10 +85,10 @@ struct pacing rail_pacing(const struct rail *local, const struct rail *remote,
                           const struct rdma_settings *settings);
 
 /* "192.0.2.1", "fe80::1" or "LID 12". */
-struct address_text {
+struct endpoint_text {
     char text[48];
 };
-struct address_text endpoint_text(struct endpoint endpoint);
+struct endpoint_text endpoint_text(struct endpoint endpoint);
 
 /* "active", "down". */
 const char *port_state_name(enum ibv_port_state state);

@@ -5,17 +5,34 @@
 #include "daemon/transport/channel.h"
 
 #include <jansson.h>
+#include <sys/queue.h>
 
 struct rdma;
 
-/* Fails only without memory: devices may come and go later. */
+/* Takes the first survey of the devices itself, so it may block; later ones go to a worker. With
+ * transport = tcp it never touches a device. Fails only without memory. */
 struct rdma *rdma_new(struct context *context, struct error *error);
 
 /* After every channel has closed and every memory is gone. Accepts NULL. */
 void rdma_free(struct rdma *rdma);
 
-/* Whether a channel could be tried now. It looks for devices again if it has none. */
+/* Whether a channel could be tried now, by the latest survey. */
 bool rdma_is_usable(struct rdma *rdma, struct error *why_not);
+
+/* Whether the host has an adapter, or the settings ask for one. Otherwise TCP is no fault. */
+bool rdma_is_expected(struct rdma *rdma);
+
+/* Lives inside whatever waits. Start from zeros, with `done` set. */
+struct survey_wait {
+    void (*done)(struct survey_wait *wait);
+    struct rdma *rdma; /* NULL unless it is waiting */
+    TAILQ_ENTRY(survey_wait) link;
+};
+
+/* Returns false if the latest survey is recent enough. Otherwise `done` follows on a later turn,
+ * which with a stuck driver is never, so the caller needs a deadline. */
+bool rdma_await_survey(struct rdma *rdma, struct survey_wait *wait, bool must_be_new);
+void survey_wait_cancel(struct survey_wait *wait);
 
 /* The two ends of a new channel talk through their link's TLS connection until they are ready. */
 struct rdma_setup_events {
@@ -42,6 +59,7 @@ json_t *rdma_channel_rails(struct channel *channel);
  *   "reason"}], one for each port of this host; "reason" says why one is left unused. */
 json_t *rdma_ports(struct rdma *rdma);
 
-/* Appends {"check", "ok", "detail", "remedy"} objects to the array: device, permissions, port
- * state, address, and the locked-memory limit. */
+/* These append checks for `doctor`: of the device, permissions, port state, address and
+ * locked-memory limit; and of each path of a channel. */
 void rdma_diagnose(struct rdma *rdma, json_t *checks);
+void rdma_channel_diagnose(struct channel *channel, json_t *checks);

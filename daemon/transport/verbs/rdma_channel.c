@@ -1,5 +1,6 @@
 #include "daemon/transport/verbs/rdma_channel.h"
 
+#include "common/checks.h"
 #include "common/json.h"
 #include "daemon/transport/verbs/survey.h"
 
@@ -90,7 +91,6 @@ static bool stage_messages(struct rdma_channel *channel)
 {
     if (!channel->flushed_bytes)
         return false;
-    write_results(channel->context);
     size_t taken = lane_stage_messages(channel->ordered, byte_queue_peek(&channel->backlog));
     channel->flushed_bytes -= MIN(taken, channel->flushed_bytes);
     byte_queue_pop(&channel->backlog, taken);
@@ -294,10 +294,10 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
         return NULL;
     }
     channel->base = (struct channel){&ops, events, owner};
-    channel->context = rdma->context;
+    channel->context = rdma_context(rdma);
     payload_init(&channel->content);
-    channel->announcer = evtimer_new(rdma->context->base, announce, channel);
-    channel->watchdog = evtimer_new(rdma->context->base, check_progress, channel);
+    channel->announcer = evtimer_new(channel->context->base, announce, channel);
+    channel->watchdog = evtimer_new(channel->context->base, check_progress, channel);
     if (!channel->announcer || !channel->watchdog || !setup_start(channel, rdma, leads, setup)) {
         channel_free(channel);
         error_no_memory(error);
@@ -331,4 +331,17 @@ json_t *rdma_channel_rails(struct channel *channel)
                                                (int)remote->mtu, "path_mtu", (int)lane->pair.mtu));
     }
     return rails;
+}
+
+void rdma_channel_diagnose(struct channel *channel, json_t *checks)
+{
+    const struct rdma_channel *self = channel_of(channel);
+    for (size_t i = 0; i < self->bulk_count; i++) {
+        const struct lane *lane = self->bulk[i];
+        const struct rail *local = lane->local.rail;
+        const struct rail *remote = lane->remote.rail;
+        checks_add(checks, "path", NULL, "%s port %u (%s, MTU %u) to %s (%s, MTU %u), at MTU %u",
+                   local->device, local->port, endpoint_text(lane->local).text, local->mtu,
+                   remote->device, endpoint_text(lane->remote).text, remote->mtu, lane->pair.mtu);
+    }
 }

@@ -412,10 +412,11 @@ bool setup_start(struct rdma_channel *channel, struct rdma *rdma, bool leads,
     setup->channel = channel;
     setup->events = events;
     setup->leads = leads;
-    for (; setup->own.count < rdma->used_count; setup->own.count++) {
-        const struct rail *rail = &rdma->verdicts[rdma->used[setup->own.count]].rail;
+    const struct survey *survey = rdma_survey(rdma);
+    for (; setup->own.count < survey->used_count; setup->own.count++) {
+        const struct rail *rail = &survey->choices[survey->used[setup->own.count]].rail;
         setup->own.rails[setup->own.count] = *rail;
-        setup->devices[setup->own.count] = device_ref(survey_adapter(rdma, rail->device)->device);
+        setup->devices[setup->own.count] = device_ref(survey_adapter(survey, rail->device)->device);
     }
     setup->limit = channel->context->settings->timeouts.peer;
     setup->settle_at = setup->limit / 2;

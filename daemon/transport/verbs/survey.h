@@ -1,4 +1,5 @@
-/* This host's devices and ports, as last seen, and the rails chosen from them. Loop thread only. */
+/* One look at this host's devices and ports, and the rails chosen from them. Asking an adapter can
+ * take milliseconds, or for ever, so a worker takes the survey; rdma.c keeps the latest. */
 #pragma once
 
 #include "daemon/transport/verbs/device.h"
@@ -6,33 +7,46 @@
 
 struct adapter {
     char name[IBV_SYSFS_NAME_MAX];
-    struct device *device; /* NULL if it cannot be opened */
+    struct device *device; /* a reference, or NULL if it cannot be opened */
     bool works;
     struct error fault; /* otherwise */
     struct ibv_gid_entry *gids;
-    bool listed;
-    TAILQ_ENTRY(adapter) link;
+    bool is_listed; /* false if the device has gone since the last survey */
 };
 
-struct rdma {
-    struct context *context;
-    TAILQ_HEAD(, adapter) adapters; /* by name */
-    int list_errno;                 /* why devices could not be listed, or 0 */
-    int64_t fresh_until;
-    struct event *node_watch;
+struct survey {
+    struct adapter *adapters; /* by name */
+    size_t adapter_count;
+    int list_errno;           /* why devices could not be listed, or 0 */
+    bool kernel_has_adapters; /* even if libibverbs cannot use them */
 
     struct port_facts *ports;
-    struct port_verdict *verdicts; /* one for each port */
+    struct port_choice *choices; /* one for each port */
     size_t port_count;
     size_t used[RAILS_MAX]; /* positions among the ports */
     size_t used_count;
 };
 
-/* Looks at the devices again, unless that was done a moment ago and nothing has changed since. */
-void survey_refresh(struct rdma *rdma);
+/* Starts an empty survey with the devices that `last` has open. False without memory. */
+bool survey_prepare(struct survey *survey, const struct survey *last);
+
+/* The part that blocks: lists the devices, opens the new ones, and asks every port. */
+void survey_take(struct survey *survey, struct context *context);
+
+/* Chooses the rails, leaving out devices that have gone. Loop thread only, as are the rest. */
+void survey_choose(struct survey *survey, const struct rdma_settings *settings);
+
+/* Leaves zeros. */
+void survey_release(struct survey *survey);
 
 /* NULL if there is none of that name. */
-struct adapter *survey_adapter(struct rdma *rdma, const char *name);
+struct adapter *survey_adapter(const struct survey *survey, const char *name);
 
 /* Why there are no ports at all. */
-const char *survey_why_empty(const struct rdma *rdma);
+const char *survey_why_empty(const struct survey *survey);
+
+struct rdma;
+
+/* The latest one, which lasts until the loop runs again. If that is old, a new one is started. */
+const struct survey *rdma_survey(struct rdma *rdma);
+struct context *rdma_context(const struct rdma *rdma);

@@ -11,7 +11,7 @@
 
 static struct rdma_settings settings;
 static struct port_facts ports[PORTS_MAX];
-static struct port_verdict verdicts[PORTS_MAX];
+static struct port_choice choices[PORTS_MAX];
 static struct ibv_gid_entry tables[PORTS_MAX][24];
 static size_t used[RAILS_MAX];
 static size_t port_count;
@@ -78,24 +78,24 @@ static struct port_facts *add_infiniband(const char *device, uint16_t lid, const
 
 static size_t choose(void)
 {
-    return rails_choose(ports, port_count, &settings, verdicts, used);
+    return rails_choose(ports, port_count, &settings, choices, used);
 }
 
 static struct endpoint best_of(size_t port)
 {
-    return (struct endpoint){&verdicts[port].rail, &verdicts[port].rail.addresses[0]};
+    return (struct endpoint){&choices[port].rail, &choices[port].rail.addresses[0]};
 }
 
 static void assert_address(struct endpoint endpoint, const char *expected)
 {
-    struct address_text text = endpoint_text(endpoint);
+    struct endpoint_text text = endpoint_text(endpoint);
     ck_assert_str_eq(text.text, expected);
 }
 
 static void assert_rejected(size_t port, enum port_problem problem, const char *phrase)
 {
-    ck_assert_int_eq(verdicts[port].problem, problem);
-    ck_assert_msg(strstr(verdicts[port].reason, phrase), "%s", verdicts[port].reason);
+    ck_assert_int_eq(choices[port].problem, problem);
+    ck_assert_msg(strstr(choices[port].reason, phrase), "%s", choices[port].reason);
 }
 
 START_TEST(roce_prefers_the_routable_v2_address)
@@ -104,8 +104,8 @@ START_TEST(roce_prefers_the_routable_v2_address)
     ck_assert_uint_eq(choose(), 1);
     ck_assert_uint_eq(best_of(0).address->index, 3);
     assert_address(best_of(0), "10.1.2.3");
-    ck_assert_uint_eq(verdicts[0].rail.mtu, 1024);
-    ck_assert(verdicts[0].rail.gbps == 100);
+    ck_assert_uint_eq(choices[0].rail.mtu, 1024);
+    ck_assert(choices[0].rail.gbps == 100);
 }
 END_TEST
 
@@ -134,7 +134,7 @@ START_TEST(a_full_table_keeps_its_best_addresses)
         add_gid(port, index, V2, "fe80::9");
     add_gid(port, 200, V2, "::ffff:10.0.0.5");
     choose();
-    ck_assert_uint_eq(verdicts[0].rail.address_count, RAIL_ADDRESSES_MAX);
+    ck_assert_uint_eq(choices[0].rail.address_count, RAIL_ADDRESSES_MAX);
     ck_assert_uint_eq(best_of(0).address->index, 200);
 }
 END_TEST
@@ -145,12 +145,12 @@ START_TEST(settings_pin_the_gid_and_lower_the_mtu)
     settings.gid_index = 2;
     settings.mtu = 512;
     choose();
-    ck_assert_uint_eq(verdicts[0].rail.address_count, 1);
+    ck_assert_uint_eq(choices[0].rail.address_count, 1);
     ck_assert_int_eq(best_of(0).address->type, V1);
-    ck_assert_uint_eq(verdicts[0].rail.mtu, 512);
+    ck_assert_uint_eq(choices[0].rail.mtu, 512);
     settings.mtu = 4096;
     choose();
-    ck_assert_uint_eq(verdicts[0].rail.mtu, 1024);
+    ck_assert_uint_eq(choices[0].rail.mtu, 1024);
     settings.pkey_index = 1;
     ck_assert_uint_eq(choose(), 0);
     assert_rejected(0, PORT_NO_ADDRESS, "rdma.pkey_index 1");
@@ -185,7 +185,7 @@ START_TEST(a_device_list_gives_rails_in_its_order)
     settings.device = (struct string_list){(char *[]){"mlx5_1", "gone", "mlx4_0", "mlx5_1"}, 4};
     ck_assert_uint_eq(choose(), 2);
     ck_assert(used[0] == 2 && used[1] == 1);
-    ck_assert(!verdicts[3].wanted);
+    ck_assert(!choices[3].wanted);
 
     settings.port = 1;
     ck_assert_uint_eq(choose(), 1);
@@ -202,7 +202,7 @@ START_TEST(infiniband_goes_by_lid)
     add_infiniband("mlx5_2", 41, "fec0:0:0:7::3");
     settings.service_level = 3;
     choose();
-    ck_assert_uint_eq(verdicts[0].rail.address_count, 1);
+    ck_assert_uint_eq(choices[0].rail.address_count, 1);
     assert_address(best_of(0), "LID 12");
     struct ibv_ah_attr route = rail_route(best_of(0), best_of(1), &settings);
     ck_assert(route.dlid == 40 && route.sl == 3 && route.port_num == 1 && !route.is_global);
@@ -238,14 +238,14 @@ START_TEST(two_ends_agree_on_a_family_and_a_subnet)
     add_roce_at("c", "fd00:1::2");
     add_infiniband("d", 5, "fe80::1");
     choose();
-    const struct rail *a = &verdicts[0].rail;
+    const struct rail *a = &choices[0].rail;
     uint8_t own;
     uint8_t other;
-    ck_assert(rails_match(a, &verdicts[1].rail, &own, &other));
+    ck_assert(rails_match(a, &choices[1].rail, &own, &other));
     assert_address((struct endpoint){a, &a->addresses[own]}, "10.7.0.1");
-    ck_assert(rails_match(a, &verdicts[2].rail, &own, &other));
+    ck_assert(rails_match(a, &choices[2].rail, &own, &other));
     assert_address((struct endpoint){a, &a->addresses[own]}, "fd00:1::1");
-    ck_assert(!rails_match(a, &verdicts[3].rail, &own, &other));
+    ck_assert(!rails_match(a, &choices[3].rail, &own, &other));
 }
 END_TEST
 
@@ -268,7 +268,7 @@ END_TEST
 static void offer_ports(struct offer *offer, size_t first, size_t count)
 {
     for (offer->count = 0; offer->count < count; offer->count++)
-        offer->rails[offer->count] = verdicts[first + offer->count].rail;
+        offer->rails[offer->count] = choices[first + offer->count].rail;
 }
 
 static struct pairing *pair_ports(size_t leader_count)
