@@ -69,11 +69,11 @@ static bool log_unread_key(void *argument, const struct listed_key *item)
     struct unread *unread = argument;
     unread->bytes += item->meta->bytes;
     if (++unread->count <= UNREAD_KEYS_LOGGED)
-        log_warning("left unread: \"%.*s\" step %" PRId64 " in namespace %.*s, %s, from %s "
+        log_warning("left %s: \"%.*s\" step %" PRId64 " in namespace %.*s, %s, from %s "
                     "(pid %" PRIu32 ")",
-                    BYTES_FORMAT(item->key.name), item->key.step, BYTES_FORMAT(item->key.space),
-                    tensor_meta_text(item->meta).text, item->site->caller->process,
-                    item->site->caller->pid);
+                    item->keep ? "kept" : "unread", BYTES_FORMAT(item->key.name), item->key.step,
+                    BYTES_FORMAT(item->key.space), tensor_meta_text(item->meta).text,
+                    item->site->caller->process, item->site->caller->pid);
     return true;
 }
 
@@ -82,7 +82,7 @@ static void close_links(struct daemon *daemon)
     struct unread unread = {0};
     rendezvous_visit_unread(daemon->rv, log_unread_key, &unread);
     if (unread.count)
-        log_warning("stopping with %" PRIu64 " unread tensor%s (%s)", unread.count,
+        log_warning("stopping with %" PRIu64 " unread or kept tensor%s (%s)", unread.count,
                     unread.count == 1 ? "" : "s", text_of_size(unread.bytes).text);
     daemon->state = DAEMON_CLOSING_LINKS;
     rendezvous_empty(daemon->rv);

@@ -52,9 +52,10 @@ struct client {
     struct ordered_set regions;
     uint64_t region_count;
     uint64_t region_bytes;
-    int64_t trimmed_at;      /* when it was last sent Trim */
-    uint32_t refused_region; /* the last that could not be attached */
-    struct error *refusal;   /* why that was, or why the client is leaving; may be NULL */
+    int64_t refusal_logged_at; /* when a region of its was last logged as refused */
+    int64_t trimmed_at;        /* when it was last sent Trim */
+    uint32_t refused_region;   /* the last that could not be attached */
+    struct error *refusal;     /* why that was, or why the client is leaving; may be NULL */
 
     struct ordered_set tables;
     uint64_t peer_queries; /* pings and doctors under way */
@@ -88,9 +89,9 @@ bool client_handle(struct client *client, const Pb__Request *request, struct err
 void client_reply(struct client *client, uint64_t id, const struct error *error);
 void client_reply_with(struct client *client, uint64_t id, Pb__Done *done);
 void client_remember_refusal(struct client *client, uint32_t region, const struct error *error);
-/* Reports a request that a limit refused, and replies. `count` is Done.count. */
+/* Reports a request that a limit refused, and replies. */
 void client_reply_over_limit(struct client *client, const struct call *call, const char *phase,
-                             bool is_reader, uint64_t count, const struct error *error);
+                             bool is_reader, const struct error *error);
 
 /* An answer that comes later, perhaps after the client has gone. */
 struct pending_reply {

@@ -52,15 +52,13 @@ void pending_reply_free(struct pending_reply *pending)
     free(pending);
 }
 
-static void reply_failure(struct client *client, uint64_t id, const struct outcome *outcome,
-                          uint64_t count)
+static void reply_failure(struct client *client, uint64_t id, const struct outcome *outcome)
 {
     struct report report = {0};
     if (outcome->deserves_report)
         reports_add(client->local->services.reports, outcome->failure,
                     client->is_connected ? &report : NULL);
     Pb__Done done = PB__DONE__INIT;
-    done.count = count;
     done.code = outcome->failure->status;
     done.message = bytes_to_proto(outcome->failure->message);
     done.report = bytes_to_proto(bytes_of_string(report.text));
@@ -69,7 +67,7 @@ static void reply_failure(struct client *client, uint64_t id, const struct outco
 }
 
 void client_reply_over_limit(struct client *client, const struct call *call, const char *phase,
-                             bool is_reader, uint64_t count, const struct error *error)
+                             bool is_reader, const struct error *error)
 {
     const char *host = client_context(client)->settings->name;
     struct bytes user = bytes_of_string(client->caller.user);
@@ -88,7 +86,7 @@ void client_reply_over_limit(struct client *client, const struct call *call, con
     *(is_reader ? &failure.reader : &failure.producer) = user;
     *(is_reader ? &failure.reader_stack : &failure.producer_stack) = stack;
     reply_failure(client, call->tag,
-                  &(struct outcome){.failure = &failure, .deserves_report = true}, count);
+                  &(struct outcome){.failure = &failure, .deserves_report = true});
     free((void *)stack.data);
 }
 
@@ -135,7 +133,7 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
 {
     struct client *client = client_of(caller);
     if (outcome->failure) {
-        reply_failure(client, tag, outcome, 0);
+        reply_failure(client, tag, outcome);
         return;
     }
     Pb__Done done = PB__DONE__INIT;

@@ -2,6 +2,7 @@
 #include "common/proto_convert.h"
 #include "daemon/local/client.h"
 #include "daemon/peer/peers.h"
+#include "daemon/report/log.h"
 
 #include <stdlib.h>
 
@@ -157,7 +158,18 @@ static bool attach(struct client *client, const struct call *call, const Pb__Att
         return acknowledge(client, call, true);
     if (error->status != STATUS_RESOURCE_EXHAUSTED)
         return false;
-    client_reply_over_limit(client, call, "attaching memory", false, trimmed, error);
+    /* No transfer has failed yet: the client may ask for less, or ask again after the trim. */
+    int64_t time = monotonic_now();
+    if (time - client->refusal_logged_at >= SECOND) {
+        client->refusal_logged_at = time;
+        log_warning("refused memory to %s (pid %u) of user %s: %s", client->caller.process,
+                    client->caller.pid, client->caller.user, error->message);
+    }
+    Pb__Done done = PB__DONE__INIT;
+    done.count = trimmed;
+    done.code = error->status;
+    done.message = bytes_to_proto(bytes_of_string(error->message));
+    client_reply_with(client, call->tag, &done);
     return true;
 }
 
@@ -223,8 +235,7 @@ bool client_handle(struct client *client, const Pb__Request *request, struct err
     const char *phase = transfer_phase_of(request);
     if (phase && error->status == STATUS_RESOURCE_EXHAUSTED)
         client_reply_over_limit(client, &call, phase,
-                                request->operation_case == PB__REQUEST__OPERATION_RECEIVE, 0,
-                                error);
+                                request->operation_case == PB__REQUEST__OPERATION_RECEIVE, error);
     else
         client_reply(client, call.tag, error);
     return true;

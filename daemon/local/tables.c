@@ -93,6 +93,7 @@ struct bytes local_describe_site(const struct site *site, enum stack_role role, 
         .host = settings->name,
         .process = site->caller->process,
         .pid = site->caller->pid,
+        .user = site->caller->user,
         .with_source = !leaves_host || settings->share_source,
         .budget = STACK_BUDGET,
     });

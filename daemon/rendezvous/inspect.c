@@ -77,7 +77,7 @@ void rendezvous_visit_unread(struct rendezvous *rv, key_visitor *visit, void *ar
         for (; node; node = ordered_next(node)) {
             const struct publication *publication = publication_of(node);
             struct listed_key item = list_publication(publication, time);
-            if ((!publication->keep || !publication->was_read) && !visit(argument, &item))
+            if (!visit(argument, &item))
                 return;
         }
     }

@@ -54,5 +54,5 @@ void rendezvous_visit_caller(struct rendezvous *rv, struct caller *caller, wait_
 /* Visits the requests that this daemon is serving. */
 void rendezvous_visit_serves(struct rendezvous *rv, wait_visitor *visit, void *argument);
 
-/* Visits every tensor that some reader has yet to take. */
+/* Visits every tensor that a reader could still take, kept ones included. */
 void rendezvous_visit_unread(struct rendezvous *rv, key_visitor *visit, void *argument);

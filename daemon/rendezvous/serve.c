@@ -150,13 +150,15 @@ static bool take_key(struct serve *serve, const struct wire_message *message, st
 {
     struct rendezvous *rv = serve->rv;
     struct tensor_key key = message->key;
-    if (!key_admit(rv->settings, &key, false, message->user, message->groups, error))
+    bool is_admitted = key_admit(rv->settings, &key, false, message->user, message->groups, error);
+    /* The name of a denied read is held too, for its report. */
+    if (!is_admitted && error->status != STATUS_PERMISSION_DENIED)
         return false;
     serve->name = name_hold(rv, &key);
     if (!serve->name)
         return error_no_memory(error);
-    if (!message->selection)
-        return true;
+    if (!is_admitted || !message->selection)
+        return is_admitted;
     return bookkeeping_charge(rv, &serve->charged, range_list_footprint(message->selection),
                               error) &&
            (serve->selection = range_list_copy(message->selection, error));

@@ -121,13 +121,13 @@ static json_t *json_of_stack(const Pb__CallStack *message)
     json_t *frames = json_array();
     for (size_t i = 0; i < message->n_frames; i++)
         json_array_append_new(frames, json_of_frame(message->frames[i]));
-    return json_pack("{ss so so sI so so so sI sI so}", "role", role_names[message->role], "host",
-                     json_of_field(message->host), "process", json_of_field(message->process),
-                     "pid", (json_int_t)message->pid, "module_path",
-                     json_of_field(message->module_path), "operation",
-                     json_of_field(message->operation), "frames", frames, "omitted",
-                     (json_int_t)message->omitted, "omitted_at", (json_int_t)message->omitted_at,
-                     "note", json_of_field(message->note));
+    return json_pack(
+        "{ss so so sI so so so so sI sI so}", "role", role_names[message->role], "host",
+        json_of_field(message->host), "process", json_of_field(message->process), "pid",
+        (json_int_t)message->pid, "user", json_of_field(message->user), "module_path",
+        json_of_field(message->module_path), "operation", json_of_field(message->operation),
+        "frames", frames, "omitted", (json_int_t)message->omitted, "omitted_at",
+        (json_int_t)message->omitted_at, "note", json_of_field(message->note));
 }
 
 static uint64_t mix(uint64_t hash, ProtobufCBinaryData text)

@@ -163,6 +163,7 @@ struct bytes debug_stack_encode(const struct stack_request *request)
     message->host = shown_name(bytes_of_string(request->host));
     message->process = shown_name(bytes_of_string(request->process));
     message->pid = request->pid;
+    message->user = shown_name(bytes_of_string(request->user));
     message->role = (Pb__CallStack__Role)request->role;
     describe_handle(&encoder);
     add_frames(&encoder);

@@ -48,6 +48,7 @@ struct stack_request {
     const char *host;
     const char *process;
     uint32_t pid;
+    const char *user;
     bool with_source;
     size_t budget; /* frames in the middle are left out, and marked, to stay within it */
 };

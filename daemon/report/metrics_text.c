@@ -1,4 +1,5 @@
-/* Labels come from statuses, peers and ports, all of them bounded; never from tensors or users. */
+/* Labels come from statuses, limits, peers and ports, all of them bounded; never from tensors or
+ * users. */
 #include "daemon/report/metrics.h"
 
 #include <inttypes.h>
@@ -21,6 +22,11 @@ static const char *text_at(const json_t *object, const char *field)
 {
     const char *text = json_string_value(json_object_get(object, field));
     return text ? text : "";
+}
+
+static json_int_t integer_at(const json_t *object, const char *field)
+{
+    return json_integer_value(json_object_get(object, field));
 }
 
 static void print_label(FILE *stream, const char *name, const char *value)
@@ -87,6 +93,21 @@ static const struct {
     {"link_fallback", "Whether it is up over TCP because RDMA could not be used.", fell_back},
 };
 
+static const struct {
+    const char *name, *help, *field;
+} peer_counters[] = {
+    {"peer_sent_bytes_total", "Content bytes sent to a peer.", "sent_bytes"},
+    {"peer_received_bytes_total", "Content bytes received from a peer.", "received_bytes"},
+};
+
+static void print_for_peer(FILE *stream, const char *name, const json_t *peer, json_int_t value)
+{
+    fprintf(stream, PREFIX "%s{", name);
+    print_label(stream, "peer", text_at(peer, "name"));
+    print_label(stream, ",address", text_at(peer, "address"));
+    fprintf(stream, "} %lld\n", value);
+}
+
 /* Prometheus drops a series that repeats, as two that describe one peer would. */
 static json_t *distinct_peers(const json_t *peers)
 {
@@ -105,16 +126,18 @@ static json_t *distinct_peers(const json_t *peers)
 static void print_links(FILE *stream, const json_t *peers)
 {
     json_t *distinct = distinct_peers(peers);
+    const char *id;
+    json_t *peer;
     for (size_t i = 0; i < ARRAY_SIZE(link_gauges); i++) {
         describe(stream, link_gauges[i].name, "gauge", link_gauges[i].help);
-        const char *id;
-        json_t *peer;
-        json_object_foreach (distinct, id, peer) {
-            fprintf(stream, PREFIX "%s{", link_gauges[i].name);
-            print_label(stream, "peer", text_at(peer, "name"));
-            print_label(stream, ",address", text_at(peer, "address"));
-            fprintf(stream, "} %d\n", link_gauges[i].holds(peer));
-        }
+        json_object_foreach (distinct, id, peer)
+            print_for_peer(stream, link_gauges[i].name, peer, link_gauges[i].holds(peer));
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(peer_counters); i++) {
+        describe(stream, peer_counters[i].name, "counter", peer_counters[i].help);
+        json_object_foreach (distinct, id, peer)
+            print_for_peer(stream, peer_counters[i].name, peer,
+                           integer_at(peer, peer_counters[i].field));
     }
     json_decref(distinct);
 }
@@ -127,9 +150,58 @@ static void print_ports(FILE *stream, const json_t *ports)
     json_array_foreach (ports, i, port) {
         fputs(PREFIX "port_active{", stream);
         print_label(stream, "device", text_at(port, "device"));
-        fprintf(stream, ",port=\"%lld\"} %d\n", json_integer_value(json_object_get(port, "port")),
+        fprintf(stream, ",port=\"%lld\"} %d\n", integer_at(port, "port"),
                 strcasecmp(text_at(port, "state"), "active") == 0);
     }
+}
+
+static void print_limits(FILE *stream, json_t *limits)
+{
+    static const struct {
+        const char *name, *help, *field;
+    } gauges[] = {
+        {"limit", "The value of a key of [limits].", "limit"},
+        {"limit_used", "How much of it is used; for a user's limit, by the fullest user.", "used"},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(gauges); i++) {
+        describe(stream, gauges[i].name, "gauge", gauges[i].help);
+        const char *key;
+        json_t *row;
+        json_object_foreach (limits, key, row)
+            fprintf(stream, PREFIX "%s{key=\"%s\"} %lld\n", gauges[i].name, key,
+                    integer_at(row, gauges[i].field));
+    }
+}
+
+static void print_settings(FILE *stream, const struct context *context, const json_t *status)
+{
+    describe(stream, "key_info", "gauge", "The identity of the key that dials, as a label.");
+    fprintf(stream, PREFIX "key_info{key=\"%s\"} 1\n", text_at(status, "key"));
+    print_plain(stream, "keys", "gauge", "Cluster keys that are accepted.",
+                (uint64_t)integer_at(status, "key_count"));
+    print_plain(stream, "last_reload_failed", "gauge", "Whether the latest reload failed.",
+                context->counters.last_reload_failed);
+    print_plain(stream, "settings_awaiting_restart", "gauge",
+                "Changed settings that only a restart applies.",
+                context->settings->awaiting_restart.count);
+    print_plain(stream, "settings_ignored", "gauge", "Settings and drop-ins that have no effect.",
+                context->settings->ignored.count);
+    print_plain(stream, "memory_limit_bytes", "gauge", "The value of limits.memory.",
+                context->settings->limits.memory);
+}
+
+static void print_times(FILE *stream, const struct counters *counters, const json_t *status)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    double start = (double)now.tv_sec + (double)now.tv_nsec / SECOND -
+                   json_number_value(json_object_get(status, "uptime_s"));
+    /* Whole seconds, so that it is the same in every scrape. */
+    print_plain(stream, "start_time_seconds", "gauge", "When the daemon started, as Unix time.",
+                (uint64_t)start);
+    describe(stream, "longest_turn_seconds", "gauge",
+             "The most CPU time that one turn of the event loop has taken.");
+    fprintf(stream, PREFIX "longest_turn_seconds %.6f\n", (double)counters->longest_turn / SECOND);
 }
 
 void metrics_print(FILE *stream, const struct context *context, const json_t *status)
@@ -142,8 +214,9 @@ void metrics_print(FILE *stream, const struct context *context, const json_t *st
 #define X(name, help) print_plain(stream, #name, "gauge", help, context->counters.name);
     GAUGE_LIST(X)
 #undef X
-    print_plain(stream, "memory_limit_bytes", "gauge", "The value of limits.memory.",
-                context->settings->limits.memory);
+    print_times(stream, &context->counters, status);
+    print_settings(stream, context, status);
+    print_limits(stream, json_object_get(status, "limits"));
     print_receives(stream, &context->counters);
     print_links(stream, json_object_get(status, "peers"));
     print_ports(stream, json_object_get(status, "ports"));

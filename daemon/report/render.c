@@ -27,11 +27,37 @@ static bool has_meta(const struct failure *failure)
     return failure->meta && (failure->meta->dtype || failure->meta->dead);
 }
 
+/* The one whose operation failed. */
+static struct bytes user_of(const struct failure *failure)
+{
+    return failure->reader.size ? failure->reader : failure->producer;
+}
+
 static void print_route(FILE *stream, const struct failure *failure)
 {
     print_after(stream, failure->destination ? ", " : ", on ", bytes_of_string(failure->source));
     print_after(stream, failure->source ? " -> " : ", to ", bytes_of_string(failure->destination));
     print_after(stream, " over ", bytes_of_string(failure->transport));
+}
+
+static void print_circumstances(FILE *stream, const struct failure *failure)
+{
+    const struct {
+        const char *label;
+        struct bytes value;
+    } items[] = {
+        {"namespace ", failure->key.space},
+        {"user ", user_of(failure)},
+        {"phase: ", bytes_of_string(failure->phase)},
+    };
+    const char *separator = "\n  ";
+    for (size_t i = 0; i < ARRAY_SIZE(items); i++) {
+        if (items[i].value.size == 0)
+            continue;
+        fputs(separator, stream);
+        print_after(stream, items[i].label, items[i].value);
+        separator = ", ";
+    }
 }
 
 static void print_facts(FILE *stream, const struct failure *failure)
@@ -45,9 +71,7 @@ static void print_facts(FILE *stream, const struct failure *failure)
         fprintf(stream, ", %s", tensor_meta_text(failure->meta).text);
     print_route(stream, failure);
     fprintf(stream, ", waited %s", text_of_duration(failure->waited).text);
-    print_after(stream, "\n  namespace ", failure->key.space);
-    print_after(stream, failure->key.space.size ? ", phase: " : "\n  phase: ",
-                bytes_of_string(failure->phase));
+    print_circumstances(stream, failure);
     if (failure->peer_view.size) {
         const char *source = failure->source ? failure->source : "the source";
         print_after(stream, "\n  as seen by ", bytes_of_string(source));
@@ -98,6 +122,7 @@ static json_t *json_of_facts(const struct failure *failure)
     json_object_set_new(report, "namespace", json_of_bytes(shortened(failure->key.space)));
     json_object_set_new(report, "name", json_of_bytes(shortened(failure->key.name)));
     json_object_set_new(report, "step", json_integer(failure->key.step));
+    json_object_set_new(report, "user", json_or_null(user_of(failure)));
     add_meta(report, failure);
     json_object_set_new(report, "source", json_of_string(failure->source));
     json_object_set_new(report, "destination", json_of_string(failure->destination));

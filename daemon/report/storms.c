@@ -13,6 +13,7 @@
 
 #define WORDING_SIZE 256
 #define NAMED_SHOWN 160
+#define COUNTS_PER_TURN 32 /* of the loop: logging one takes tens of microseconds */
 
 struct storm {
     struct ordered_node by_likeness; /* the sites, then the wording */
@@ -161,10 +162,18 @@ static void review_storms(evutil_socket_t fd, short events, void *argument)
     int64_t now = monotonic_now();
     struct storm *storm;
     struct storm *next;
+    int logged = 0;
     TAILQ_FOREACH_SAFE (storm, &storms->by_last_failure, link, next) {
-        if (now - storm->last_at >= STORM_QUIET)
+        bool is_over = now - storm->last_at >= STORM_QUIET;
+        if (!is_over && now - storm->logged_at < STORM_SUMMARY)
+            continue;
+        if (storm->count != storm->logged && ++logged > COUNTS_PER_TURN) {
+            evtimer_add(storms->timer, &(struct timeval){.tv_usec = 1000});
+            return;
+        }
+        if (is_over)
             end_storm(storms, storm);
-        else if (now - storm->logged_at >= STORM_SUMMARY)
+        else
             log_count(storm, now);
     }
     arm_timer(storms);

@@ -1,14 +1,11 @@
-"""Making, choosing, watching and forgetting links; ping and doctor."""
+"""Making, choosing, watching and forgetting links, and ping."""
 
-import json
-import signal
 import socket
 
 import pytest
 from harness import MIB, eventually, fails
 from harness.scenes import parked, transfer
-
-OTHER_KEY = "c3" * 32 + "\n"
+from operating import OTHER_KEY, failed_checks, reload
 
 
 @pytest.fixture
@@ -20,22 +17,6 @@ def closed_port():
 
 def peers(daemon):
     return {peer["name"]: peer for peer in daemon.status()["peers"]}
-
-
-def reload(daemon, config):
-    daemon.host.write(daemon.config_path, config)
-    since = len(daemon.log)
-    daemon.signal(signal.SIGHUP)
-    daemon.wait_for_log("reloaded the settings", since)
-
-
-def failed_checks(daemon, *peer):
-    """What doctor says of each check that fails: the detail, and then the remedy."""
-    result = daemon.ctl("doctor", *peer, "--json", check=False)
-    checks = [check for check in json.loads(result.stdout)["checks"] if not check["ok"]]
-    assert result.returncode == (1 if checks else 0)
-    assert all(check["remedy"] for check in checks)
-    return {check["check"]: f"{check['detail']}\n{check['remedy']}" for check in checks}
 
 
 def test_both_sides_dialling_at_once_make_one_link(cluster):
@@ -58,6 +39,7 @@ def test_both_sides_dialling_at_once_make_one_link(cluster):
         peer = peers(daemon)[other.name]
         assert (peer["state"], peer["transport"]) == ("up", cluster.transport)
         assert (peer["sent_bytes"], peer["received_bytes"]) == (MIB, MIB)
+        assert peer["release"] == other.status()["version"] and "upgrade" in peer["features"]
 
 
 def test_every_spelling_of_an_address_shares_a_link_and_ones_own_needs_none(local):
@@ -200,6 +182,24 @@ def test_peers_that_come_once_leave_nothing(local, count):
     assert "tensord-bulk\n" not in [daemon.proc(f"task/{thread}/comm") for thread in threads]
 
 
+@pytest.mark.parametrize("dialler", ["watcher", "watched"])
+def test_a_named_peer_is_down_from_its_death_until_it_is_back(local, dialler):
+    watched = local.daemon()
+    brief = {"timeouts.peer": "1s", "timeouts.lease": "50ms"}
+    watcher = local.daemon(brief, config=f"[peers]\nfirst = {watched.address}\n")
+    if dialler == "watcher":
+        watcher.ctl("ping", "first")
+    else:
+        watched.ctl("ping", watcher.address)
+    watched.kill()
+    eventually(lambda: peers(watcher)["first"]["release"] is None)  # its lease is over
+    eventually(lambda: peers(watcher)["first"]["state"] == "down")
+    watched.start()
+    eventually(lambda: peers(watcher)["first"]["state"] == "up")
+    watched.stop()
+    eventually(lambda: peers(watcher)["first"]["state"] == "idle")
+
+
 def test_a_restarted_peer_replaces_its_old_record(local):
     a, b = local.pair()
     b.ctl("ping", a.address)
@@ -207,41 +207,6 @@ def test_a_restarted_peer_replaces_its_old_record(local):
     eventually(lambda: peers(a)[b.name]["state"] == "down")
     b.start().ctl("ping", a.address)
     assert [peer["state"] for peer in a.status()["peers"]] == ["up"]
-
-
-def test_doctor_passes_a_healthy_pair(pair, transport):
-    a, b = pair
-    checks = a.ctl_json("doctor", b.address)["checks"]
-    assert all(check["ok"] for check in checks), checks
-    names = {check["check"] for check in checks}
-    assert names >= {"key", "listen", "reachability", "peer key"}
-    assert (names >= {"path", "RDMA write"}) == (transport == "rdma")
-
-
-def test_doctor_names_each_broken_thing(local, host, closed_port):
-    daemon, other = local.daemon({"timeouts.peer": "300ms"}), local.daemon()
-    assert "Connection refused" in failed_checks(daemon, closed_port)["reachability"]
-    with other.frozen():
-        assert "did not answer" in failed_checks(daemon, other.address)["reachability"]
-
-    host.run(["chmod", "644", daemon.key_path])
-    assert "chmod 600" in failed_checks(daemon)["key"]
-    host.run(["chmod", "600", daemon.key_path])
-    host.write(daemon.key_path, OTHER_KEY, 0o600)
-    assert "reload" in failed_checks(daemon)["key"]
-
-    # Naming a peer dials nothing.
-    reload(daemon, "[peers]\ndistant = 192.0.2.2\n")
-    assert list(failed_checks(daemon)) == ["listen"]
-
-
-def test_doctor_explains_a_link_without_rdma(lab):
-    plain = lab.daemon({"daemon.transport": "tcp", "timeouts.peer": "60s"}, on=1)
-    for wish in "auto", "rdma":
-        daemon = lab.daemon({"daemon.transport": wish, "timeouts.peer": "60s"})
-        failed = failed_checks(daemon, plain.address)
-        assert list(failed) == ["RDMA write"]
-        assert f"{plain.name} has transport = tcp" in failed["RDMA write"]
 
 
 def test_a_congestion_control_that_the_kernel_lacks_is_reported(local):

@@ -6,10 +6,12 @@ import os
 import re
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from harness import MIB, eventually, fails
+from operating import KEY, OTHER_KEY, reload
 
 WITH_METRICS = {"daemon.metrics": "127.0.0.1:0"}
 
@@ -57,6 +59,9 @@ def test_figures_follow_transfers_and_promtool_accepts_them(local):
         'receive_duration_seconds_bucket{le="+Inf"}': 3,
         f"link_up{link}": 1,
         f"link_rdma{link}": 0,
+        f"link_down{link}": 0,
+        f"peer_received_bytes_total{link}": 3 * MIB,
+        f"peer_sent_bytes_total{link}": 0,
     }
 
     def matches():
@@ -73,6 +78,28 @@ def test_figures_follow_transfers_and_promtool_accepts_them(local):
 
     a.kill()
     eventually(lambda: not scrape(b).get(f"link_up{link}"))
+
+
+def test_keys_reloads_and_limits_show(local):
+    before = time.time()
+    daemon = local.daemon(WITH_METRICS)
+    daemon.client().publish("x")
+
+    def shows(expected):
+        eventually(lambda: expected.items() <= scrape(daemon).items())
+
+    started = scrape(daemon)["start_time_seconds"]
+    assert before - 1 <= started <= time.time()
+    old = f'key_info{{key="{daemon.status()["key"]}"}}'
+    shows({old: 1, "keys": 1, "last_reload_failed": 0, 'limit_used{key="tensors"}': 1})
+    reload(daemon, "[limits]\nmemroy = 1G\n")
+    shows({"last_reload_failed": 1})
+    logged = reload(daemon, "[limits]\ntensors = 7\n[daemon]\nworkers = 1\n", OTHER_KEY + KEY)
+    key = daemon.status()["key"]
+    assert f"the cluster keys have changed: dialling with {key}" in logged
+    shows({f'key_info{{key="{key}"}}': 1, "keys": 2, 'limit{key="tensors"}': 7})
+    shows({"last_reload_failed": 0, "settings_awaiting_restart": 1})
+    assert old not in scrape(daemon)
 
 
 def test_other_requests_are_refused(local):

@@ -221,6 +221,26 @@ def test_quotas(local, parties, name):
     assert reader.frame in logged(b, name)
 
 
+@pytest.mark.root
+def test_both_reports_of_a_denied_read_name_the_key_and_the_user(local):
+    a, b = local.pair({"daemon.socket_mode": "0666"})
+    with fails("PERMISSION_DENIED"):
+        b.client(user=2).receive(a, "w", step=5, space="daemon")
+    for daemon in a, b:
+        assert "namespace daemon, user bin" in logged(daemon, "w")
+        [report] = daemon.ctl_json("failures")["failures"]
+        assert (report["namespace"], report["name"], report["step"]) == ("daemon", "w", 5)
+        assert report["user"] == report["reader"]["user"] == "bin"
+
+
+def test_refused_memory_is_a_warning_and_no_failed_transfer(local):
+    daemon = local.daemon({"limits.memory": 2 * MIB})
+    put = daemon.ctl("put", "w", "-", "--dtype", "uint8", input=bytes(3 * MIB), check=False)
+    assert "RESOURCE_EXHAUSTED" in put.stderr and "limits.memory" in put.stderr
+    assert daemon.ctl_json("failures")["failures"] == []
+    daemon.wait_for_log(r"refused memory to tensorctl \(pid \d+\) of user .* limits.memory")
+
+
 def test_a_lost_peer(cluster, parties, name):
     a, b = cluster.pair()
     _, reader = parties(a, b)

@@ -10,20 +10,8 @@ import time
 
 import pytest
 from harness import MIB, eventually, fails
-
-OLD_KEY, NEW_KEY = "5a" * 32 + "\n", "c3" * 32 + "\n"
-
-
-def reload(daemon, config=None, key=None):
-    """Returns what it logged."""
-    if config is not None:
-        daemon.host.write(daemon.config_path, config)
-    if key is not None:
-        daemon.host.write(daemon.key_path, key, 0o600)
-    since = len(daemon.log)
-    daemon.signal(signal.SIGHUP)
-    daemon.wait_for_log("(reloaded the settings|reload failed).*\n", since)
-    return daemon.log[since:]
+from harness.scenes import transfer
+from operating import KEY, OTHER_KEY, failed_checks, reload, stuck_on
 
 
 @pytest.mark.parametrize(
@@ -115,9 +103,48 @@ def test_a_bad_reload_changes_nothing(local):
     assert daemon.key_path in reload(daemon, "[limits]\nclients = 70\n", key="broken")
     assert daemon.status()["limits"]["clients"]["limit"] == 50
 
-    logged = reload(daemon, "[limits]\nclients = 80\n[daemon]\nworkers = 1\n", OLD_KEY)
+    logged = reload(daemon, "[limits]\nclients = 80\n[daemon]\nworkers = 1\n", KEY)
     assert "daemon.workers keeps its old value" in logged
     assert daemon.status()["limits"]["clients"]["limit"] == 80
+
+
+def test_drop_ins_outrank_the_file_in_the_order_of_their_names(local, host):
+    daemon = local.daemon(config="[limits]\nclients = 50\nregions = 60\n", start=False)
+    folder = host.mkdir(f"{daemon.config_path}.d")
+    host.write(f"{folder}/20-site.ini", "[limits]\nclients = 52\n[peers]\nsecond = 192.0.2.2\n")
+    host.write(f"{folder}/10-base.ini", "[limits]\nclients = 51\n[peers]\nfirst = 192.0.2.1\n")
+    for name in "30-site.ini~", ".#30-site.ini", "30-site.ini.dpkg-old", "30-site.conf":
+        host.write(f"{folder}/{name}", "[limits]\nclients = 99\n")
+
+    def limits():
+        return [daemon.status()["limits"][key]["limit"] for key in ("clients", "regions")]
+
+    assert {peer["name"] for peer in daemon.start().status()["peers"]} == {"first", "second"}
+    assert limits() == [52, 60]
+    daemon.wait_for_log("30-site.conf is ignored")
+    assert daemon.log.count("is ignored") == 1
+
+    host.write(f"{folder}/40-late.ini", "[limits]\n\nregoins = 61\n")
+    assert f"{folder}/40-late.ini:3" in reload(daemon)
+    host.run(f"cd {folder}; rm 20-site.ini; sed -i s/regoins/regions/ 40-late.ini")
+    reload(daemon)
+    assert limits() == [51, 61]
+
+
+def test_a_setting_of_a_transport_that_is_off_says_so(local):
+    daemon = local.daemon({"rdma.device": "mlx5_0"})
+    daemon.wait_for_log("rdma.device is ignored with transport = tcp")
+
+
+@pytest.mark.root  # to trace the daemon
+def test_a_reload_that_cannot_read_its_file_stalls_nobody(local):
+    daemon = local.daemon()
+    with stuck_on(daemon, daemon.config_path) as tracer:
+        daemon.signal(signal.SIGHUP)
+        eventually(lambda: b"openat(" in tracer.stderr)
+        transfer(daemon, daemon)
+        assert "reloaded" not in daemon.log
+    daemon.wait_for_log("reloaded the settings")
 
 
 def test_reload_applies_the_level_and_form_of_the_log(local):
@@ -142,14 +169,14 @@ def test_keys_rotate_by_reload(local):
     a, b = local.pair()
     a.client().publish("x", seed=1, keep=True)
     reader = b.client()
-    for keys in (OLD_KEY + NEW_KEY, NEW_KEY + OLD_KEY, NEW_KEY):
+    for keys in (KEY + OTHER_KEY, OTHER_KEY + KEY, OTHER_KEY):
         for daemon in (a, b):
             reader.receive(a, "x", seed=1)
             assert "reloaded" in reload(daemon, key=keys)
     assert b.counters()["links_lost"] == 0
-    local.daemon(key=NEW_KEY).client().receive(a, "x", seed=1)
+    local.daemon(key=OTHER_KEY).client().receive(a, "x", seed=1)
     with fails("UNAUTHENTICATED"):
-        local.daemon(key=OLD_KEY).client().receive(a, "x")
+        local.daemon(key=KEY).client().receive(a, "x")
 
 
 def stop_with_a_read_unconfirmed(cluster, drain):
@@ -183,8 +210,11 @@ def test_a_restart_is_explained_to_everyone(local):
     a, b = local.pair()
     producer, reader = a.client(process="producer"), b.client()
     lent = producer.publish("left", buffer=producer.alloc(MIB, seed=1), lend=True, step=7)
+    producer.publish("weights", MIB, seed=3, keep=True)
+    reader.receive(a, "weights", seed=3)
     a.stop()
     assert re.search(r'left unread: "left" step 7 .* from producer', a.log)
+    assert 'left kept: "weights"' in a.log and "2 unread or kept tensors (2 MiB)" in a.log
     assert lent.released() == "stopped"
 
     a.start()
@@ -223,6 +253,11 @@ def test_socket_activation_and_notifications(local):
             process.send_signal(signal.SIGHUP)
             hear("RELOADING=1")
             hear("READY=1")
+            os.chmod(given, 0o666)
+            daemon.host.write(daemon.config_path, "[daemon]\nsocket_mode = 0600\n")
+            process.send_signal(signal.SIGHUP)
+            hear("READY=1")
+            assert "set SocketMode=0600" in failed_checks(daemon)["settings"]
             process.terminate()
             hear("STOPPING=1")
             manager.close()

@@ -16,7 +16,7 @@ static struct call_stack shown;
 static void show(struct debug_ticket *ticket, int64_t handle, size_t budget, bool with_source)
 {
     struct bytes encoded = debug_stack_encode(&(struct stack_request){
-        ticket, handle, ROLE_FAILED, "node1", "train.py", 42, with_source, budget});
+        ticket, handle, ROLE_FAILED, "node1", "train.py", 42, "ann", with_source, budget});
     ck_assert_uint_le(encoded.size, budget);
     call_stack_release(&shown);
     ck_assert(call_stack_render(&shown, encoded, ROLE_FAILED));

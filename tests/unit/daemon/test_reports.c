@@ -98,7 +98,7 @@ START_TEST(one_report_reaches_the_log_the_caller_and_the_list)
                      "transfer failed: RESOURCE_EXHAUSTED: out of memory in attention\n"
                      "  \"layer3/kv\" step 812, float16[2,32], node1 -> node2 over rdma, "
                      "waited 1.24 s\n"
-                     "  namespace ann, phase: waiting for the publish\n"
+                     "  namespace ann, user ann, phase: waiting for the publish\n"
                      "  as seen by node1: it was never published\n"
                      "  requested on node2 by decode.py (pid 4411):\n"
                      "    File \"decode.py\", line 88, in next_token\n"
@@ -158,6 +158,8 @@ START_TEST(users_text_stays_text)
     json_t *own = json_loads(report.json, 0, NULL);
     assert_contains(json_string_value(json_object_get(own, "message")), "a\n2025");
     json_decref(own);
+    for (const char *at = report.json; *at; at++)
+        ck_assert_msg(*at >= ' ' && *at <= '~', "%s", report.json);
     reports_free(reports);
     reports = NULL;
     log_error("%s", HOSTILE);
