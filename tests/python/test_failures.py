@@ -32,7 +32,7 @@ def test_every_status_has_a_class_that_crosses_hosts_and_pickles(a, b):
 def test_no_daemon_is_one_clear_line(tmp_path):
     with pytest.raises(tensord.UnavailableError, match="missing") as caught:
         tensord.connect(tmp_path / "missing")
-    assert "\n" not in str(caught.value)
+    assert "\n" not in str(caught.value) and "start one" in str(caught.value)
 
 
 def test_a_timeout_shows_the_readers_line(a, b, daemons):

@@ -1,10 +1,10 @@
 """A job's own daemon."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,7 +32,8 @@ def test_two_jobs_do_not_collide_and_leave_nothing():
     assert not is_running(first.pid) and not Path(first.socket).parent.exists()
 
 
-def test_it_dies_with_a_killed_job_whose_fork_lives_on(script):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_it_goes_with_a_killed_job_whose_fork_lives_on(script, number):
     job = script(
         """
         daemon = tensord.private_daemon()
@@ -43,10 +44,26 @@ def test_it_dies_with_a_killed_job_whose_fork_lives_on(script):
     )
     pid, socket = job.stdout.readline().split()
     assert is_running(pid)
-    job.kill()
+    job.send_signal(number)
     eventually(lambda: not is_running(pid))
-    assert not os.path.exists(socket)
-    shutil.rmtree(Path(socket).parent)
+    assert not Path(socket).parent.exists()
+
+
+def test_a_daemon_that_is_killed_or_fails_to_start_leaves_nothing(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with tensord.private_daemon() as daemon:
+            assert len(os.listdir(folder)) == 1
+            with pytest.raises(tensord.UnavailableError):
+                tensord.private_daemon(daemon.address, log=subprocess.DEVNULL)
+            os.kill(daemon.pid, signal.SIGKILL)
+        assert os.listdir(folder) == []
+
+
+def test_it_needs_no_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/proc/no-home")
+    with tensord.private_daemon() as daemon, daemon.connect(framework="numpy") as td:
+        assert bytes(td.receive(td.publish("x", b"1"))) == b"1"
 
 
 def test_a_bad_setting_is_named(capfd):

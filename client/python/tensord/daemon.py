@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -29,52 +27,39 @@ def program(name: str) -> Path:
     return Path(__file__).parent / "bin" / name
 
 
-def _stop(process: subprocess.Popen[bytes], lifeline: IO[bytes], directory: str) -> None:
-    process.terminate()
-    try:
-        process.wait(_STOP_TIMEOUT)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-    lifeline.close()
-    shutil.rmtree(directory, ignore_errors=True)
+def _stop(process: subprocess.Popen[bytes], folder: str) -> None:
+    with process:
+        process.terminate()
+        try:
+            process.wait(_STOP_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    shutil.rmtree(folder, ignore_errors=True)  # a daemon that was killed has left it
 
 
-def _spawn(
-    command: list[str], log: IO[Any] | int | None
-) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-    """The kernel sends the process SIGTERM once the returned pipe closes, as at our own death.
-
-    PR_SET_PDEATHSIG would fire when the calling thread ends. The new session keeps a terminal's
-    Ctrl-C from stopping the daemon before the job has cleaned up.
-    """
-    watched, held = os.pipe()
-    lifeline = os.fdopen(held, "wb")
-    try:
-        process = subprocess.Popen(command, stdin=watched, stderr=log, start_new_session=True)
-        fcntl.fcntl(watched, fcntl.F_SETOWN, process.pid)
-        fcntl.fcntl(watched, fcntl.F_SETSIG, signal.SIGTERM)
-        fcntl.fcntl(watched, fcntl.F_SETFL, os.O_ASYNC)
-    finally:
-        os.close(watched)
-    return process, lifeline
+def _new_folder_name() -> str:
+    """The daemon makes the folder and removes it, so a job that is killed leaves none."""
+    parent = tempfile.gettempdir()
+    short = parent if len(os.fsencode(parent)) <= _SOCKET_DIRECTORY_MAX else "/tmp"
+    return os.path.join(short, f"tensord-{os.urandom(8).hex()}")
 
 
 class Daemon:
     """A running private daemon. See `private_daemon`."""
 
     def __init__(self, settings: Mapping[str, object], log: IO[Any] | int | None) -> None:
-        parent = tempfile.gettempdir()
-        short = parent if len(os.fsencode(parent)) <= _SOCKET_DIRECTORY_MAX else "/tmp"
-        directory = tempfile.mkdtemp(prefix="tensord-", dir=short)
-        settings = {"daemon.socket": os.path.join(directory, "socket"), **settings}
-        self.socket = str(settings["daemon.socket"])
-        command = [str(program("tensord")), "--config", os.devnull]
+        folder = _new_folder_name()
+        self.socket = str(settings.get("daemon.socket", os.path.join(folder, "socket")))
+        command = [str(program("tensord")), "--private", folder, "--config", os.devnull]
         for key, value in settings.items():
             text = ("yes" if value else "no") if isinstance(value, bool) else value
             command += ["--set", f"{key}={text}"]
-        self._process, self._lifeline = _spawn(command, log)
-        self._finalizer = weakref.finalize(self, _stop, self._process, self._lifeline, directory)
+        # The daemon stops when its input closes, as at this process's death. The new session keeps
+        # a terminal's Ctrl-C from stopping it before the job has cleaned up.
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stderr=log, start_new_session=True
+        )
+        self._finalizer = weakref.finalize(self, _stop, self._process, folder)
         self.pid = self._process.pid
         _running.add(self)
         try:
@@ -130,7 +115,8 @@ def _disown() -> None:
     """A forked child neither keeps its parent's daemons alive nor stops them."""
     for daemon in _running:
         daemon._finalizer.detach()
-        daemon._lifeline.close()
+        if lifeline := daemon._process.stdin:
+            lifeline.close()
 
 
 os.register_at_fork(after_in_child=_disown)
