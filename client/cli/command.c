@@ -2,6 +2,7 @@
 
 #include "common/units.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -84,4 +85,30 @@ bool flags_exclude(const struct invocation *call, const struct flag *one, const 
     return !flag_is_set(call, one) || !flag_is_set(call, other) ||
            error_set(error, STATUS_INVALID_ARGUMENT, "--%s cannot be used with --%s", one->name,
                      other->name);
+}
+
+static const char *trim(char *word)
+{
+    while (isspace((unsigned char)*word))
+        word++;
+    for (size_t size = strlen(word); size > 0 && isspace((unsigned char)word[size - 1]); size--)
+        word[size - 1] = '\0';
+    return word;
+}
+
+bool word_list_split(struct word_list *list, const char *text, struct error *error)
+{
+    list->storage = strdup(text);
+    list->words = calloc(strlen(text) + 1, sizeof(*list->words));
+    if (!list->storage || !list->words)
+        return error_no_memory(error);
+    for (char *rest = list->storage; rest;)
+        list->words[list->count++] = trim(strsep(&rest, ","));
+    return true;
+}
+
+void word_list_release(struct word_list *list)
+{
+    free(list->words);
+    free(list->storage);
 }

@@ -87,4 +87,13 @@ bool flag_duration(const struct invocation *call, const struct flag *flag, int64
 bool flags_exclude(const struct invocation *call, const struct flag *one, const struct flag *other,
                    struct error *error);
 
-extern const struct command symbolize_command;
+/* The words between commas, without the spaces around them. Start with zeros. */
+struct word_list {
+    const char **words;
+    size_t count;
+    char *storage;
+};
+
+/* Release the list whatever the result. It has at least one word, which may be empty. */
+bool word_list_split(struct word_list *list, const char *text, struct error *error);
+void word_list_release(struct word_list *list);

@@ -20,13 +20,13 @@ struct flag_word {
     const char *value;     /* NULL if it has none of its own */
 };
 
-struct nearest {
+struct suggestion {
     struct bytes typed;
     const char *name;
     unsigned distance;
 };
 
-static void consider(struct nearest *nearest, const char *name)
+static void consider(struct suggestion *nearest, const char *name)
 {
     struct bytes candidate = bytes_of_string(name);
     unsigned distance = nearest->typed.size > 1 && bytes_start_with(candidate, nearest->typed)
@@ -68,7 +68,7 @@ static const struct flag *find_flag(const struct flag *const *flags, struct flag
 
 static bool refuse_flag(const struct command *command, struct flag_word word, struct error *error)
 {
-    struct nearest nearest = {.typed = long_name(word)};
+    struct suggestion nearest = {.typed = long_name(word)};
     const struct flag *const *lists[] = {command ? command->flags : NULL, global_flags};
     for (size_t i = 0; nearest.typed.size > 0 && i < ARRAY_SIZE(lists); i++)
         for (const struct flag *const *flag = lists[i]; flag && *flag; flag++)
@@ -98,7 +98,7 @@ static int find_command_word(const struct command *const *commands, int argc, ch
 static const struct command *find_command(const struct command *const *commands, const char *name,
                                           struct error *error)
 {
-    struct nearest nearest = {.typed = bytes_of_string(name)};
+    struct suggestion nearest = {.typed = bytes_of_string(name)};
     for (; *commands; commands++) {
         if (strcmp((*commands)->name, name) == 0)
             return *commands;

@@ -1,5 +1,5 @@
 /* tensorctl symbolize: the call stacks in a PyTorch archive. */
-#include "client/cli/command.h"
+#include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "common/callstack/archive.h"
 #include "common/callstack/spool.h"

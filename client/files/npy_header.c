@@ -165,7 +165,7 @@ static bool describe(const struct parser *parser, struct npy_header *header, str
     if (!tensor_meta_init(&header->meta, DTYPE_STRING, parser->dims, parser->rank, 0, error))
         return false;
     tensor_meta_elements(&header->meta, &elements);
-    /* Otherwise a few bytes of header could ask for any amount of work. */
+    /* Items of size 0 take no room in the file, so a short header could name billions of them. */
     if (header->item_size == 0 && elements > 0)
         return refuse_type(parser->type, header->kind, error);
     if (__builtin_mul_overflow(elements, header->item_size, &header->meta.bytes) ||

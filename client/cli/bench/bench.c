@@ -40,23 +40,12 @@ static const struct test {
 
 struct schedule {
     size_t count;
-    struct plan plans[RUNS_MAX];
+    struct bench_plan plans[RUNS_MAX];
     const char *names[RUNS_MAX];
 };
 
-/* Takes the next item off a list with commas. `*list` is NULL after the last. */
-static struct short_text next_item(const char **list)
-{
-    struct short_text item;
-    const char *start = *list + strspn(*list, " ");
-    const char *end = strchrnul(start, ',');
-    snprintf(item.text, sizeof(item.text), "%.*s", (int)(end - start), start);
-    *list = *end ? end + 1 : NULL;
-    return item;
-}
-
 static bool add_run(struct schedule *schedule, const struct test *test, const char *size,
-                    struct plan plan, struct error *error)
+                    struct bench_plan plan, struct error *error)
 {
     if (schedule->count == RUNS_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT, "that makes more than %d runs", RUNS_MAX);
@@ -78,7 +67,7 @@ static bool add_run(struct schedule *schedule, const struct test *test, const ch
 }
 
 static bool add_test(struct schedule *schedule, const char *name, const char *sizes,
-                     const struct plan *plan, struct error *error)
+                     const struct bench_plan *plan, struct error *error)
 {
     const struct test *test = tests;
     while (test < tests + ARRAY_SIZE(tests) && strcasecmp(test->name, name) != 0)
@@ -88,13 +77,15 @@ static bool add_test(struct schedule *schedule, const char *name, const char *si
                          "unknown test \"%s\"; there are latency, rate and bandwidth", name);
     if (plan->maps && test->is_round_trip)
         return error_set(error, STATUS_INVALID_ARGUMENT, "--map is not for the latency test");
-    for (sizes = sizes ? sizes : test->default_size; sizes;)
-        if (!add_run(schedule, test, next_item(&sizes).text, *plan, error))
-            return false;
-    return true;
+    struct word_list list = {0};
+    bool is_added = word_list_split(&list, sizes ? sizes : test->default_size, error);
+    for (size_t i = 0; is_added && i < list.count; i++)
+        is_added = add_run(schedule, test, list.words[i], *plan, error);
+    word_list_release(&list);
+    return is_added;
 }
 
-static bool parse_plan(const struct session *session, struct plan *plan, struct error *error)
+static bool parse_plan(const struct session *session, struct bench_plan *plan, struct error *error)
 {
     const struct invocation *call = session->call;
     int64_t depth = 0;
@@ -106,7 +97,7 @@ static bool parse_plan(const struct session *session, struct plan *plan, struct 
         !flag_integer(call, &count_flag, 1, UINT32_MAX, &count, error) ||
         !flag_duration(call, &duration_flag, &duration, error))
         return false;
-    *plan = (struct plan){
+    *plan = (struct bench_plan){
         .version = BENCH_VERSION,
         .depth = (uint64_t)depth,
         .copies = flag_is_set(call, &copy_flag),
@@ -146,7 +137,7 @@ static bool prepare(struct session *session, void *state, struct error *error)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "missing argument; bench takes PEER or --serve");
 
-    struct plan plan;
+    struct bench_plan plan;
     if (!parse_plan(session, &plan, error))
         return false;
     const char *sizes = flag_value(call, &size_flag);
@@ -155,10 +146,12 @@ static bool prepare(struct session *session, void *state, struct error *error)
         names = plan.maps || plan.block_size ? "bandwidth"
                 : sizes                      ? "latency,bandwidth"
                                              : "latency,rate,bandwidth";
-    while (names)
-        if (!add_test(state, next_item(&names).text, sizes, &plan, error))
-            return false;
-    return true;
+    struct word_list list = {0};
+    bool is_added = word_list_split(&list, names, error);
+    for (size_t i = 0; is_added && i < list.count; i++)
+        is_added = add_test(state, list.words[i], sizes, &plan, error);
+    word_list_release(&list);
+    return is_added;
 }
 
 static void cell_bandwidth(FILE *cell, const json_t *row, const char *key)

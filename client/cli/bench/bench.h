@@ -1,12 +1,14 @@
 /* tensorctl bench: a measuring end, and a serving end that follows its plan.
  *
- * Tensors are only ever pulled, so the measuring end knocks by asking for a name that holds the
- * run's id and its own address. The serving end sees that request waiting, fetches the plan from
- * that address, sets up, and publishes the name. After that, under BENCH_PREFIX and the id:
+ * Tensors are only ever pulled, so the measuring end starts a run with a "knock": it asks for a
+ * name that holds the run's id and its own address. The serving end sees that request waiting,
+ * fetches the plan from that address, sets up, and publishes the name. The run's own names then
+ * begin with BENCH_PREFIX and the id:
  *
- *   streams     "credit" says how many tensors may have been published so far, and "data" are
- * those. The measuring end thus sets the pace and the end, and a snapshot is made on the clock.
- *   round trips "ping" is answered by "data", and two dead ones end it. */
+ *   In a stream, the serving end publishes steps of "data", up to the number that the measuring
+ *   end has last published as "credit". So no snapshot is made before the clock has started.
+ *
+ *   In a round trip, a step of "ping" is answered by one of "data". Two dead pings end the run. */
 #pragma once
 
 #include "client/cli/session.h"
@@ -25,8 +27,8 @@
 /* Each end keeps this many receives of round trips posted, so that one is always waiting. */
 #define BENCH_PINGS_AHEAD 2
 
-/* It travels as an array of uint64. */
-struct plan {
+/* What a run measures. It is sent to the serving end as a uint64 tensor. */
+struct bench_plan {
     uint64_t version;
     uint64_t is_round_trip;
     uint64_t size;
@@ -47,7 +49,7 @@ struct plan {
 struct runner {
     tensord_client *client;
     struct tensord_site site;
-    struct plan plan;
+    struct bench_plan plan;
     const char *peer;
     char prefix[BENCH_NAME_SIZE];
 
@@ -73,7 +75,7 @@ struct measurement {
 };
 
 /* plan.c: the messages between the ends. */
-bool plan_check(const struct plan *plan, struct error *error);
+bool plan_check(const struct bench_plan *plan, struct error *error);
 bool runner_say(struct runner *runner, const char *name, int64_t step, const void *words,
                 size_t size, struct error *error);
 bool runner_listen(struct runner *runner, const char *name, int64_t step, tensord_op **op,
@@ -99,7 +101,7 @@ bool runner_verify(struct runner *runner, uint64_t step, bool fully, struct erro
 bool runner_verify_again(struct runner *runner, uint64_t step, struct error *error);
 
 /* run.c: the figures of one run, or NULL. */
-json_t *bench_run(struct session *session, const char *peer, const struct plan *plan,
+json_t *bench_run(struct session *session, const char *peer, const struct bench_plan *plan,
                   struct error *error);
 
 /* measure.c */

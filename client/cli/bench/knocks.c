@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #define LOOK_INTERVAL (50 * MILLISECOND)
-/* Looking disturbs a run, so during one it is rare. */
+/* Asking the daemon for knocks would disturb a run's figures, so during a run it is done rarely. */
 #define BUSY_LOOK_SECONDS 2
 
 struct answer {

@@ -4,13 +4,13 @@
 
 #include <stdlib.h>
 
-/* A credit is for this many small tensors at least, so that credits are no part of the figure. */
+/* One credit allows at least this many small tensors, so that sending credits costs little. */
 #define CREDIT_TENSORS 128
 #define CREDIT_BYTES (4 * MIB)
 #define WARM_UP_ROUND_TRIPS 200
 #define WARM_UP_TIME (100 * MILLISECOND)
 
-struct stream {
+struct credit_window {
     struct runner *runner;
     uint64_t batch;
     uint64_t credits;
@@ -19,34 +19,34 @@ struct stream {
     uint64_t done;
 };
 
-static bool send_credit(struct stream *stream, uint64_t limit, struct error *error)
+static bool send_credit(struct credit_window *window, uint64_t limit, struct error *error)
 {
-    return runner_say(stream->runner, runner_name(stream->runner, "credit").text,
-                      (int64_t)stream->credits++, &limit, sizeof(limit), error);
+    return runner_say(window->runner, runner_name(window->runner, "credit").text,
+                      (int64_t)window->credits++, &limit, sizeof(limit), error);
 }
 
 /* Receives up to step `end`, or what has been granted by `deadline`, and leaves nothing in flight.
  */
-static bool drain(struct stream *stream, uint64_t end, int64_t deadline, bool fully,
+static bool drain(struct credit_window *window, uint64_t end, int64_t deadline, bool fully,
                   struct error *error)
 {
-    struct runner *runner = stream->runner;
-    for (; stream->done < end; stream->done++) {
-        if (stream->granted < end && stream->granted - stream->done <= stream->batch) {
-            bool is_idle = stream->granted == stream->done;
+    struct runner *runner = window->runner;
+    for (; window->done < end; window->done++) {
+        if (window->granted < end && window->granted - window->done <= window->batch) {
+            bool is_idle = window->granted == window->done;
             if (!is_idle && monotonic_now() >= deadline) {
-                end = stream->granted;
+                end = window->granted;
             } else {
-                stream->granted = MIN(end, stream->granted + stream->batch * (is_idle ? 2 : 1));
-                if (!send_credit(stream, stream->granted, error))
+                window->granted = MIN(end, window->granted + window->batch * (is_idle ? 2 : 1));
+                if (!send_credit(window, window->granted, error))
                     return false;
             }
         }
-        while (stream->posted < MIN(stream->granted, stream->done + runner->plan.depth))
-            if (!runner_post(runner, stream->posted++, error))
+        while (window->posted < MIN(window->granted, window->done + runner->plan.depth))
+            if (!runner_post(runner, window->posted++, error))
                 return false;
-        if (!runner_await(runner, stream->done, error) ||
-            !runner_verify(runner, stream->done, fully, error))
+        if (!runner_await(runner, window->done, error) ||
+            !runner_verify(runner, window->done, fully, error))
             return false;
     }
     return true;
@@ -55,32 +55,32 @@ static bool drain(struct stream *stream, uint64_t end, int64_t deadline, bool fu
 static bool measure_stream(struct runner *runner, struct measurement *measurement,
                            struct error *error)
 {
-    const struct plan *plan = &runner->plan;
-    struct stream stream = {
+    const struct bench_plan *plan = &runner->plan;
+    struct credit_window window = {
         .runner = runner,
         .batch = MAX(plan->depth, MIN(CREDIT_TENSORS, CREDIT_BYTES / plan->size)),
     };
     /* Snapshots need as much memory made ready as the timed part will use. */
-    uint64_t first = plan->copies ? 2 * stream.batch : plan->depth;
-    if (!drain(&stream, first, INT64_MAX, true, error))
+    uint64_t first = plan->copies ? 2 * window.batch : plan->depth;
+    if (!drain(&window, first, INT64_MAX, true, error))
         return false;
 
     int64_t started = monotonic_now();
-    if (!drain(&stream, plan->count ? first + plan->count : BENCH_NO_MORE,
+    if (!drain(&window, plan->count ? first + plan->count : BENCH_NO_MORE,
                plan->count ? INT64_MAX : started + (int64_t)plan->duration, false, error))
         return false;
     measurement->elapsed = monotonic_now() - started;
-    measurement->count = stream.done - first;
+    measurement->count = window.done - first;
 
-    if (!send_credit(&stream, BENCH_NO_MORE, error))
+    if (!send_credit(&window, BENCH_NO_MORE, error))
         return false;
-    for (uint64_t step = stream.done - plan->depth; step < stream.done; step++)
+    for (uint64_t step = window.done - plan->depth; step < window.done; step++)
         if (!runner_verify_again(runner, step, error))
             return false;
     return true;
 }
 
-/* The request for a later answer rides with this ping. */
+/* The receive for a later step's answer is sent in the same write as this ping. */
 static bool round_trip(struct runner *runner, uint64_t step, int64_t *taken, struct error *error)
 {
     int64_t started = monotonic_now();
@@ -101,7 +101,7 @@ static int by_value(const void *left, const void *right)
 static bool time_round_trips(struct runner *runner, uint64_t first, struct measurement *measurement,
                              struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     int64_t started = monotonic_now();
     size_t capacity = 0;
     do {

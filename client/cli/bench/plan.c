@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-bool plan_check(const struct plan *plan, struct error *error)
+bool plan_check(const struct bench_plan *plan, struct error *error)
 {
     if (plan->version != BENCH_VERSION)
         return error_set(error, STATUS_FAILED_PRECONDITION,

@@ -42,7 +42,7 @@ static json_t *microseconds_at(const struct measurement *measurement, uint64_t p
     return json_real((double)measurement->round_trips[rank - 1] / MICROSECOND);
 }
 
-static json_t *describe(const struct plan *plan, const struct measurement *measurement)
+static json_t *describe(const struct bench_plan *plan, const struct measurement *measurement)
 {
     double seconds = (double)measurement->elapsed / SECOND;
     json_t *result =
@@ -64,7 +64,7 @@ static json_t *describe(const struct plan *plan, const struct measurement *measu
     return result;
 }
 
-json_t *bench_run(struct session *session, const char *peer, const struct plan *plan,
+json_t *bench_run(struct session *session, const char *peer, const struct bench_plan *plan,
                   struct error *error)
 {
     struct runner runner = {

@@ -3,7 +3,7 @@
 
 #define PLAN_TIMEOUT (10 * SECOND)
 #define EVENTS_AT_ONCE 256
-/* Copying a larger snapshot takes longer than the write that it would save by waiting. */
+/* Larger snapshots are sent one by one: copying the next takes longer than a write would. */
 #define BATCHED_COPY_MAX (64 * KIB)
 
 /* Tells the measuring end, which would otherwise wait until its timeout. */
@@ -42,7 +42,7 @@ static bool collect(struct runner *runner, uint64_t unfinished, tensord_op *cred
 
 static bool serve_stream(struct runner *runner, struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     const struct bench_name name = runner_name(runner, "credit");
     uint64_t flags =
         TENSORD_NOTIFY | (!plan->copies || plan->size <= BATCHED_COPY_MAX ? TENSORD_MORE : 0);
@@ -110,7 +110,7 @@ bool bench_answer(struct session *session, const char *knock, const char *peer, 
                      runner_say(&runner, knock, 0, &runner.plan.version, sizeof(uint64_t), error) &&
                      (runner.plan.is_round_trip ? serve_round_trips(&runner, error)
                                                 : serve_stream(&runner, error));
-    /* Any other failure has been passed on, and clearing would take that back. */
+    /* Clear only after a timeout: other failures were posted for the measuring end to read. */
     runner_release(&runner, is_ready && !is_served && error->status == STATUS_DEADLINE_EXCEEDED);
     return is_served;
 }

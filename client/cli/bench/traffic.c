@@ -11,8 +11,9 @@
 #define PAGE_STRIDE (4 * KIB)
 #define ALWAYS_VERIFIED_SIZE 1024
 
-/* A slot must never be due the bytes that it already holds. */
-static uint64_t offset_of_step(const struct plan *plan, uint64_t step)
+/* Two steps that follow each other into one slot get different offsets, so that a receive which
+ * wrote nothing fails the check. */
+static uint64_t offset_of_step(const struct bench_plan *plan, uint64_t step)
 {
     uint64_t prime = OFFSETS_MAX - 1;
     return ALIGNMENT * (plan->depth % prime ? step % prime : step % OFFSETS_MAX);
@@ -53,7 +54,7 @@ static bool make_room_for_snapshots(struct runner *runner, struct error *error)
 
 static bool set_up_slots(struct runner *runner, const char *last_part, struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     memcpy(runner->slot_name, runner_name(runner, last_part).text, BENCH_NAME_SIZE);
     runner->slot_count = plan->is_round_trip ? BENCH_PINGS_AHEAD : plan->depth;
     runner->slot_stride = roundup(plan->size, ALIGNMENT);
@@ -72,7 +73,7 @@ static bool set_up_slots(struct runner *runner, const char *last_part, struct er
 
 bool runner_set_up(struct runner *runner, bool serves, struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     uint32_t blocks = (uint32_t)(plan->size / plan->block_size);
     if (blocks > 1 && (!(runner->source_order = pattern_order(blocks, 1)) ||
                        !(runner->slot_order = pattern_order(blocks, 2))))
@@ -100,7 +101,8 @@ void runner_release(struct runner *runner, bool has_failed)
     free(runner->slot_order);
 }
 
-static struct tensord_range range_at(const struct plan *plan, void *base, const uint32_t *order)
+static struct tensord_range range_at(const struct bench_plan *plan, void *base,
+                                     const uint32_t *order)
 {
     return (struct tensord_range){.base = base,
                                   .length = plan->block_size,
@@ -112,7 +114,7 @@ static struct tensord_range range_at(const struct plan *plan, void *base, const 
 bool runner_publish(struct runner *runner, uint64_t step, uint64_t flags, tensord_op **op,
                     struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     struct tensord_publish_options *options = TENSORD_OPTIONS(
         publish, .flags = flags, .tag = step, .site = runner->site, .name = runner->source_name,
         .step = (int64_t)step, .ttl_ns = (int64_t)plan->timeout);
@@ -141,7 +143,7 @@ static uint8_t *slot_of(const struct runner *runner, uint64_t step)
 
 bool runner_post(struct runner *runner, uint64_t step, struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     struct tensord_receive_options *options =
         TENSORD_OPTIONS(receive, .flags = TENSORD_MORE | TENSORD_FAIL_FAST, .site = runner->site,
                         .peer = runner->peer, .name = runner->slot_name, .step = (int64_t)step,
@@ -179,7 +181,7 @@ const struct tensord_result *runner_await(struct runner *runner, uint64_t step, 
 static bool check_bytes(const struct runner *runner, const uint8_t *data, uint64_t step, bool fully,
                         struct error *error)
 {
-    const struct plan *plan = &runner->plan;
+    const struct bench_plan *plan = &runner->plan;
     uint64_t size = plan->block_size;
     uint64_t stride = fully || plan->size <= ALWAYS_VERIFIED_SIZE ? sizeof(uint64_t)
                       : plan->maps                                ? PAGE_STRIDE
