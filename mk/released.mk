@@ -1,11 +1,12 @@
 # `make test-released` builds the last release from the git history, and tests this tree with it.
-RELEASE := 9f5144a
-RELEASE_TREE := $(BUILD)/released/$(RELEASE)
+RELEASE := 9f5144a472cd16d2d9901cea697f260698d3efa4
+RELEASE_TREE := $(BUILD)/released/$(shell printf %.7s $(RELEASE))
+HAS_RELEASE := git cat-file -e '$(RELEASE)^{commit}'
 
+# CI may have made a shallow clone, which lacks the release until its history is fetched.
 $(RELEASE_TREE)/Makefile:
-	@git cat-file -e '$(RELEASE)^{commit}' 2>/dev/null || { \
-		echo "the git history here lacks the release $(RELEASE):" \
-			"use a full clone, or run git fetch --unshallow" >&2; exit 1; }
+	@$(HAS_RELEASE) 2>/dev/null || { git fetch --quiet --unshallow && $(HAS_RELEASE); } || { \
+		echo "the git history here lacks the release $(RELEASE): use a full clone" >&2; exit 1; }
 	@rm -rf $(@D) $(@D).part && mkdir -p $(@D).part
 	@git archive $(RELEASE) | tar -x -C $(@D).part
 	@mv $(@D).part $(@D)
