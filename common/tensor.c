@@ -5,7 +5,7 @@
 
 #include <inttypes.h>
 
-/* Nearly every name is, and every request comes through here, so it goes a word at a time. */
+/* The fast path of every request's name check, a word at a time. */
 static bool is_plain_ascii(struct bytes text)
 {
     const uint64_t ones = UINT64_MAX / 0xFF;

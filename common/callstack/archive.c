@@ -18,7 +18,7 @@
     "path, _save_mobile_debug_info=True)"
 
 /* Where libzip gets its bytes. A mapping would fault if the file shrank, so this reads. */
-struct input {
+struct archive_input {
     int fd; /* or -1 for `memory` */
     const uint8_t *memory;
     uint64_t size;
@@ -30,7 +30,7 @@ struct input {
     zip_error_t zip_error;
 };
 
-static bool read_at(struct input *input, uint8_t *output, size_t size, uint64_t offset)
+static bool read_at(struct archive_input *input, uint8_t *output, size_t size, uint64_t offset)
 {
     if (input->memory) {
         memcpy(output, input->memory + offset, size);
@@ -56,7 +56,8 @@ static uint64_t number_at(const uint8_t *data)
 
 /* libzip fills a table for all the entries that a zip64 end record claims before it reads one, and
  * a sparse file can claim billions. So such a record must not reach it. */
-static bool claims_too_many_entries(const struct input *input, const uint8_t *data, size_t size)
+static bool claims_too_many_entries(const struct archive_input *input, const uint8_t *data,
+                                    size_t size)
 {
     enum {
         ENTRY_COUNT_AT = 32,
@@ -71,7 +72,7 @@ static bool claims_too_many_entries(const struct input *input, const uint8_t *da
     return false;
 }
 
-static bool read_next(struct input *input, uint8_t *output, size_t size)
+static bool read_next(struct archive_input *input, uint8_t *output, size_t size)
 {
     if (size > input->allowance)
         return error_set(input->error, STATUS_INVALID_ARGUMENT, "the archive's %s too large",
@@ -86,7 +87,7 @@ static bool read_next(struct input *input, uint8_t *output, size_t size)
     return true;
 }
 
-static zip_int64_t serve_read(struct input *input, void *output, uint64_t size)
+static zip_int64_t serve_read(struct archive_input *input, void *output, uint64_t size)
 {
     size = MIN(size, input->size - input->offset);
     if (!input->failed && (size == 0 || read_next(input, output, size)))
@@ -96,7 +97,7 @@ static zip_int64_t serve_read(struct input *input, void *output, uint64_t size)
     return -1;
 }
 
-static zip_int64_t serve_seek(struct input *input, void *arguments, uint64_t size)
+static zip_int64_t serve_seek(struct archive_input *input, void *arguments, uint64_t size)
 {
     zip_int64_t offset = zip_source_seek_compute_offset(input->offset, input->size, arguments, size,
                                                         &input->zip_error);
@@ -106,7 +107,7 @@ static zip_int64_t serve_seek(struct input *input, void *arguments, uint64_t siz
     return 0;
 }
 
-static zip_int64_t serve_stat(const struct input *input, zip_stat_t *status)
+static zip_int64_t serve_stat(const struct archive_input *input, zip_stat_t *status)
 {
     zip_stat_init(status);
     status->size = input->size;
@@ -116,7 +117,7 @@ static zip_int64_t serve_stat(const struct input *input, zip_stat_t *status)
 
 static zip_int64_t serve(void *state, void *data, zip_uint64_t size, zip_source_cmd_t command)
 {
-    struct input *input = state;
+    struct archive_input *input = state;
     switch (command) {
     case ZIP_SOURCE_READ:
         return serve_read(input, data, size);
@@ -135,7 +136,7 @@ static zip_int64_t serve(void *state, void *data, zip_uint64_t size, zip_source_
     }
 }
 
-static bool refuse(struct input *input, const char *what, const char *cause)
+static bool refuse(struct archive_input *input, const char *what, const char *cause)
 {
     if (!input->failed)
         error_set(input->error, STATUS_INVALID_ARGUMENT, "%s: %s", what, cause);
@@ -144,8 +145,8 @@ static bool refuse(struct input *input, const char *what, const char *cause)
 
 /* Reads `size` bytes, or as many as the entry has, into `output`. With `is_whole` it must have
  * exactly so many, and reading past them checks its CRC. -1 on failure. */
-static zip_int64_t read_entry(struct input *input, zip_t *zip, zip_uint64_t index, uint8_t *output,
-                              size_t size, bool is_whole)
+static zip_int64_t read_entry(struct archive_input *input, zip_t *zip, zip_uint64_t index,
+                              uint8_t *output, size_t size, bool is_whole)
 {
     zip_file_t *file = zip_fopen_index(zip, index, 0);
     if (!file) {
@@ -164,18 +165,18 @@ static zip_int64_t read_entry(struct input *input, zip_t *zip, zip_uint64_t inde
     return got;
 }
 
-static bool read_record(struct input *input, zip_t *zip, zip_uint64_t index, enum record_kind kind,
-                        struct records *records)
+static bool read_record(struct archive_input *input, zip_t *zip, zip_uint64_t index,
+                        enum record_kind kind, struct records *records)
 {
     zip_stat_t status;
     if (zip_stat_index(zip, index, 0, &status) < 0)
         return refuse(input, "damaged archive", zip_strerror(zip));
-    struct record *record = records_add(records, kind, status.size, input->error);
+    struct archive_record *record = records_add(records, kind, status.size, input->error);
     return record && read_entry(input, zip, index, record->data, record->size, true) >= 0;
 }
 
 /* data.pkl opens with a GLOBAL that names the module's class: "MODULE\nCLASS\n". */
-static bool read_top_class(struct input *input, zip_t *zip, zip_uint64_t index,
+static bool read_top_class(struct archive_input *input, zip_t *zip, zip_uint64_t index,
                            struct records *records)
 {
     static const uint8_t opening[] = {PICKLE_PROTO, PICKLE_PROTOCOL, PICKLE_GLOBAL};
@@ -209,7 +210,7 @@ static bool names_source_ranges(const char *name)
     return suffix && strcmp(suffix, SOURCE_RANGES_SUFFIX) == 0;
 }
 
-static bool read_records(struct input *input, zip_t *zip, struct records *records)
+static bool read_records(struct archive_input *input, zip_t *zip, struct records *records)
 {
     zip_uint64_t count = (zip_uint64_t)zip_get_num_entries(zip, 0);
     zip_uint64_t map = 0;
@@ -233,7 +234,7 @@ static bool read_records(struct input *input, zip_t *zip, struct records *record
     return done;
 }
 
-static bool check_format(struct input *input)
+static bool check_format(struct archive_input *input)
 {
     uint8_t head[8];
     if (input->size < sizeof(head))
@@ -247,7 +248,7 @@ static bool check_format(struct input *input)
            refuse(input, "not a PyTorch archive, which is a zip file", HOW_TO_EXPORT);
 }
 
-static bool read_archive(struct input *input, struct records *records)
+static bool read_archive(struct archive_input *input, struct records *records)
 {
     if (!check_format(input))
         return false;
@@ -275,7 +276,8 @@ static bool read_archive(struct input *input, struct records *records)
 
 bool archive_read_bytes(struct bytes archive, struct records *records, struct error *error)
 {
-    struct input input = {.fd = -1, .memory = archive.data, .size = archive.size, .error = error};
+    struct archive_input input = {
+        .fd = -1, .memory = archive.data, .size = archive.size, .error = error};
     return read_archive(&input, records);
 }
 
@@ -287,6 +289,6 @@ bool archive_read_file(int fd, struct records *records, struct error *error)
     if (!S_ISREG(status.st_mode))
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "the archive is not a regular file; pass a file, a memfd or its bytes");
-    struct input input = {.fd = fd, .size = (uint64_t)status.st_size, .error = error};
+    struct archive_input input = {.fd = fd, .size = (uint64_t)status.st_size, .error = error};
     return read_archive(&input, records);
 }

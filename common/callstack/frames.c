@@ -68,7 +68,7 @@ bool range_is_whole_source(const struct table_range *range)
     return range->end - range->start == range->source->text.size;
 }
 
-/* Keeps one stretch of a path as it goes by. */
+/* Keeps a range of a path's bytes while the path is printed. */
 struct window {
     uint8_t *output;
     size_t from;

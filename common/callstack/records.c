@@ -2,20 +2,20 @@
 
 #include <stdlib.h>
 
-struct record *records_add(struct records *records, enum record_kind kind, uint64_t size,
-                           struct error *error)
+struct archive_record *records_add(struct records *records, enum record_kind kind, uint64_t size,
+                                   struct error *error)
 {
     if (size > RECORDS_SIZE_MAX || records->size + size > RECORDS_SIZE_MAX) {
         error_set(error, STATUS_INVALID_ARGUMENT, "the debug records take more than %llu MiB",
                   RECORDS_SIZE_MAX / MIB);
         return NULL;
     }
-    struct record *record = malloc(sizeof(*record) + size);
+    struct archive_record *record = malloc(sizeof(*record) + size);
     if (!record) {
         error_no_memory(error);
         return NULL;
     }
-    *record = (struct record){.kind = kind, .size = size};
+    *record = (struct archive_record){.kind = kind, .size = size};
     *(records->last ? &records->last->next : &records->first) = record;
     records->last = record;
     records->size += sizeof(*record) + size;
@@ -27,7 +27,7 @@ bool records_copy(struct records *records, enum record_kind kind, struct bytes c
 {
     if (content.size == 0)
         return true;
-    struct record *record = records_add(records, kind, content.size, error);
+    struct archive_record *record = records_add(records, kind, content.size, error);
     if (record)
         memcpy(record->data, content.data, content.size);
     return record != NULL;
@@ -35,7 +35,7 @@ bool records_copy(struct records *records, enum record_kind kind, struct bytes c
 
 void records_release(struct records *records)
 {
-    for (struct record *record = records->first, *next; record; record = next) {
+    for (struct archive_record *record = records->first, *next; record; record = next) {
         next = record->next;
         free(record);
     }

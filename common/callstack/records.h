@@ -11,8 +11,8 @@ enum record_kind {
     RECORD_SOURCE_RANGES, /* a .debug_pkl; there may be many */
 };
 
-struct record {
-    struct record *next;
+struct archive_record {
+    struct archive_record *next;
     enum record_kind kind;
     size_t size;
     uint8_t data[];
@@ -20,19 +20,19 @@ struct record {
 
 /* All zeros is an empty list. */
 struct records {
-    struct record *first;
-    struct record *last;
+    struct archive_record *first;
+    struct archive_record *last;
     size_t size; /* of the memory that they take */
 };
 
-static inline struct bytes record_bytes(const struct record *record)
+static inline struct bytes record_bytes(const struct archive_record *record)
 {
     return (struct bytes){record->data, record->size};
 }
 
 /* Appends a record for the caller to fill. */
-struct record *records_add(struct records *records, enum record_kind kind, uint64_t size,
-                           struct error *error);
+struct archive_record *records_add(struct records *records, enum record_kind kind, uint64_t size,
+                                   struct error *error);
 
 /* Appends a copy of `content`, unless that is empty. */
 bool records_copy(struct records *records, enum record_kind kind, struct bytes content,

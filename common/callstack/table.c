@@ -193,7 +193,7 @@ static bool read_handle_map(struct loader *loader, const struct value *pickle)
     return true;
 }
 
-static bool read_pickle(struct loader *loader, const struct record *record)
+static bool read_pickle(struct loader *loader, const struct archive_record *record)
 {
     bool is_map = record->kind == RECORD_HANDLE_MAP;
     struct arena arena;
@@ -209,8 +209,8 @@ static bool read_pickle(struct loader *loader, const struct record *record)
 
 static bool read_records(struct loader *loader, const struct records *records)
 {
-    const struct record *map = NULL;
-    for (const struct record *record = records->first; record; record = record->next) {
+    const struct archive_record *map = NULL;
+    for (const struct archive_record *record = records->first; record; record = record->next) {
         if (record->kind == RECORD_TOP_CLASS)
             loader->table->top_class = unqualified(utf8_cut(record_bytes(record), TABLE_NAME_MAX));
         else if (record->kind == RECORD_HANDLE_MAP)

@@ -24,10 +24,10 @@ enum part_kind {
 };
 
 /* The fields before `number` identify it. */
-struct part {
+struct interned_part {
     enum part_kind kind;
     struct bytes text;
-    struct part *parts[4];
+    struct interned_part *parts[4];
     int64_t values[2];
     int64_t number; /* its memo id, string index or tag; or UNWRITTEN */
 };
@@ -59,8 +59,8 @@ struct table_writer {
 
 static int compare_parts(const void *left, const void *right)
 {
-    const struct part *a = left;
-    const struct part *b = right;
+    const struct interned_part *a = left;
+    const struct interned_part *b = right;
     if (a->kind != b->kind)
         return a->kind < b->kind ? -1 : 1;
     if (a->text.size != b->text.size)
@@ -72,12 +72,12 @@ static int compare_parts(const void *left, const void *right)
 }
 
 /* NULL, and the writer has failed, without memory. */
-static struct part *intern(struct table_writer *writer, struct part key)
+static struct interned_part *intern(struct table_writer *writer, struct interned_part key)
 {
-    struct part **found = tfind(&key, &writer->parts, compare_parts);
+    struct interned_part **found = tfind(&key, &writer->parts, compare_parts);
     if (found)
         return *found;
-    struct part *part = malloc(sizeof(*part) + key.text.size);
+    struct interned_part *part = malloc(sizeof(*part) + key.text.size);
     if (part) {
         *part = key;
         part->number = UNWRITTEN;
@@ -91,14 +91,15 @@ static struct part *intern(struct table_writer *writer, struct part key)
     return NULL;
 }
 
-static struct part *intern_text(struct table_writer *writer, enum part_kind kind, struct bytes text)
+static struct interned_part *intern_text(struct table_writer *writer, enum part_kind kind,
+                                         struct bytes text)
 {
-    return intern(writer, (struct part){.kind = kind, .text = text});
+    return intern(writer, (struct interned_part){.kind = kind, .text = text});
 }
 
 /* PyTorch shows no file or line for a range that is its whole source, so a source always ends in a
  * line break that lies outside the range. */
-static struct part *intern_source_text(struct table_writer *writer, struct bytes text)
+static struct interned_part *intern_source_text(struct table_writer *writer, struct bytes text)
 {
     if (text.size && text.data[text.size - 1] == '\n')
         return intern_text(writer, PART_STRING, text);
@@ -106,7 +107,7 @@ static struct part *intern_source_text(struct table_writer *writer, struct bytes
     pickler_append(&copy, text);
     pickler_append(&copy, bytes_of_string("\n"));
     writer->failed |= copy.failed;
-    struct part *part = intern_text(writer, PART_STRING, pickler_bytes(&copy));
+    struct interned_part *part = intern_text(writer, PART_STRING, pickler_bytes(&copy));
     free(copy.data);
     return part;
 }
@@ -116,9 +117,10 @@ static bool is_space(uint8_t byte)
     return byte == ' ' || (byte >= '\t' && byte <= '\r');
 }
 
-static struct part *intern_range(struct table_writer *writer, const struct stack_frame *frame)
+static struct interned_part *intern_range(struct table_writer *writer,
+                                          const struct stack_frame *frame)
 {
-    struct part source = {.kind = PART_SOURCE, .values = {frame->line}};
+    struct interned_part source = {.kind = PART_SOURCE, .values = {frame->line}};
     source.parts[SOURCE_TEXT] = intern_source_text(writer, frame->text);
     source.parts[SOURCE_FILE] = intern_text(writer, PART_STRING, frame->file);
     if (writer->failed)
@@ -133,9 +135,9 @@ static struct part *intern_range(struct table_writer *writer, const struct stack
         while (start < end && is_space(text.data[start]))
             start++;
     }
-    return intern(writer, (struct part){.kind = PART_RANGE,
-                                        .parts = {intern(writer, source)},
-                                        .values = {(int64_t)start, (int64_t)end}});
+    return intern(writer, (struct interned_part){.kind = PART_RANGE,
+                                                 .parts = {intern(writer, source)},
+                                                 .values = {(int64_t)start, (int64_t)end}});
 }
 
 /* PyTorch refuses a class name with an empty part, so only what follows the last of those stays. */
@@ -151,12 +153,13 @@ static struct bytes usable_class_name(struct bytes name)
                      : bytes_of_string("Scope");
 }
 
-static struct part *intern_module(struct table_writer *writer, const struct stack_frame *frame)
+static struct interned_part *intern_module(struct table_writer *writer,
+                                           const struct stack_frame *frame)
 {
     struct bytes instance = frame->module_instance;
     if (frame->module_class.size == 0 && instance.size == 0)
         return NULL;
-    struct part module = {.kind = PART_MODULE};
+    struct interned_part module = {.kind = PART_MODULE};
     module.parts[MODULE_CLASS] =
         intern_text(writer, PART_NAME, usable_class_name(frame->module_class));
     module.parts[MODULE_INSTANCE] =
@@ -165,10 +168,10 @@ static struct part *intern_module(struct table_writer *writer, const struct stac
 }
 
 static void intern_nodes(struct table_writer *writer, const struct stack_frame *frames,
-                         size_t count, struct part **nodes)
+                         size_t count, struct interned_part **nodes)
 {
     for (size_t i = count; i-- > 0;) {
-        struct part node = {.kind = PART_NODE};
+        struct interned_part node = {.kind = PART_NODE};
         node.parts[NODE_MODULE] = intern_module(writer, &frames[i]);
         node.parts[NODE_CALL_SITE] = i ? intern_range(writer, &frames[i - 1]) : NULL;
         node.parts[NODE_NEXT] = nodes[i + 1];
@@ -178,7 +181,7 @@ static void intern_nodes(struct table_writer *writer, const struct stack_frame *
 }
 
 /* Writes None for no part, or the memo id of a known one. False if it must be written in full. */
-static bool write_reference(struct pickler *output, const struct part *part)
+static bool write_reference(struct pickler *output, const struct interned_part *part)
 {
     if (!part)
         pickler_opcode(output, PICKLE_NONE);
@@ -187,7 +190,7 @@ static bool write_reference(struct pickler *output, const struct part *part)
     return !part || part->number != UNWRITTEN;
 }
 
-static int64_t string_index(struct table_writer *writer, struct part *string)
+static int64_t string_index(struct table_writer *writer, struct interned_part *string)
 {
     if (string->number == UNWRITTEN) {
         pickler_string(&writer->strings, string->text);
@@ -214,7 +217,7 @@ static void write_index_list(struct pickler *output, int64_t index)
     pickler_opcode(output, PICKLE_REDUCE);
 }
 
-static void write_source(struct table_writer *writer, struct part *source)
+static void write_source(struct table_writer *writer, struct interned_part *source)
 {
     struct pickler *output = &writer->records;
     if (write_reference(output, source))
@@ -227,7 +230,7 @@ static void write_source(struct table_writer *writer, struct part *source)
 }
 
 /* Writes the range's record if it has none yet. */
-static int64_t tag_of(struct table_writer *writer, struct part *range)
+static int64_t tag_of(struct table_writer *writer, struct interned_part *range)
 {
     if (!range)
         return TAG_NONE;
@@ -245,7 +248,7 @@ static int64_t tag_of(struct table_writer *writer, struct part *range)
     return range->number;
 }
 
-static void write_name(struct pickler *output, struct part *name)
+static void write_name(struct pickler *output, struct interned_part *name)
 {
     if (write_reference(output, name))
         return;
@@ -253,7 +256,7 @@ static void write_name(struct pickler *output, struct part *name)
     name->number = pickler_remember(output);
 }
 
-static void write_module(struct pickler *output, struct part *module)
+static void write_module(struct pickler *output, struct interned_part *module)
 {
     if (write_reference(output, module))
         return;
@@ -265,7 +268,7 @@ static void write_module(struct pickler *output, struct part *module)
 
 /* Each node holds the next: open them going inwards, and close them coming back. `nodes` ends in
  * NULL. */
-static void write_nodes(struct table_writer *writer, struct part **nodes)
+static void write_nodes(struct table_writer *writer, struct interned_part **nodes)
 {
     struct pickler *output = &writer->map;
     size_t open = 0;
@@ -295,17 +298,18 @@ bool table_writer_add(struct table_writer *writer, int64_t handle, struct bytes 
     if (count > STACK_FRAMES_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT, "a stack has %zu frames; the limit is %d",
                          count, STACK_FRAMES_MAX);
-    struct part *entry = intern(writer, (struct part){.kind = PART_HANDLE, .values = {handle}});
+    struct interned_part *entry =
+        intern(writer, (struct interned_part){.kind = PART_HANDLE, .values = {handle}});
     if (entry && entry->number != UNWRITTEN)
         return error_set(error, STATUS_ALREADY_EXISTS, "handle %" PRId64 " is already in the table",
                          handle);
-    struct part **nodes = entry ? calloc(count + 1, sizeof(struct part *)) : NULL;
+    struct interned_part **nodes = entry ? calloc(count + 1, sizeof(struct interned_part *)) : NULL;
     if (!nodes)
         return error_no_memory(error);
 
     intern_nodes(writer, frames, count, nodes);
-    struct part *range = intern_range(writer, count ? &frames[count - 1] : &nowhere);
-    struct part *name = intern_text(writer, PART_NAME, operation);
+    struct interned_part *range = intern_range(writer, count ? &frames[count - 1] : &nowhere);
+    struct interned_part *name = intern_text(writer, PART_NAME, operation);
     if (!writer->failed) {
         entry->number = 0;
         pickler_opcode(&writer->map, PICKLE_MARK);

@@ -11,7 +11,7 @@
 
 #include <stdlib.h>
 
-static struct entry find(json_t *entries, const char *section, const char *name)
+static struct config_entry find(json_t *entries, const char *section, const char *name)
 {
     return entry_of(json_object_get(json_object_get(entries, section), name));
 }
@@ -54,7 +54,7 @@ static bool check_dialable(const char *text, struct error *error)
     return true;
 }
 
-static bool apply_path(const struct key *key, struct entry entry, struct settings *settings,
+static bool apply_path(const struct key *key, struct config_entry entry, struct settings *settings,
                        struct error *error)
 {
     bool is_auto = strcasecmp(entry.value, KEY_AUTO) == 0;
@@ -69,7 +69,7 @@ static bool apply_path(const struct key *key, struct entry entry, struct setting
 static bool apply_key(const struct key *key, json_t *entries, struct settings *settings,
                       struct error *error)
 {
-    struct entry entry = find(entries, key->section, key->name);
+    struct config_entry entry = find(entries, key->section, key->name);
     if (!entry.value)
         return key_parse(key, key->initial, settings, error);
     bool ok = key->type == KEY_PATH ? apply_path(key, entry, settings, error)
@@ -87,7 +87,7 @@ static bool apply_peers(json_t *peers, struct settings *settings, struct error *
     const char *name;
     json_t *object;
     json_object_foreach (peers, name, object) {
-        struct entry entry = entry_of(object);
+        struct config_entry entry = entry_of(object);
         if (!check_dialable(entry.value, error))
             return error_prefix(error, "%s: peers.%s", entry.origin, name);
         struct named_peer *peer = &settings->peers[settings->peer_count++];

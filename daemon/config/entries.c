@@ -15,7 +15,7 @@ struct word {
     char text[WORD_MAX + 1];
 };
 
-struct nearest {
+struct nearest_key {
     const char *section, *name;
     unsigned distance;
 };
@@ -34,11 +34,11 @@ static unsigned distance_to(const struct word *word, const char *name)
     return text_distance(bytes_of_string(word->text), bytes_of_string(name), WORD_MAX);
 }
 
-static void consider(struct nearest *nearest, const char *section, const char *name,
+static void consider(struct nearest_key *nearest, const char *section, const char *name,
                      unsigned distance)
 {
     if (distance < nearest->distance)
-        *nearest = (struct nearest){section, name, distance};
+        *nearest = (struct nearest_key){section, name, distance};
 }
 
 static char *trim(char *text)
@@ -113,7 +113,7 @@ const char *entries_open_section(json_t *entries, const char *title, struct erro
     if (is_known)
         return add_section(entries, word.text, error);
 
-    struct nearest nearest = {SECTION_PEERS, NULL, distance_to(&word, SECTION_PEERS)};
+    struct nearest_key nearest = {SECTION_PEERS, NULL, distance_to(&word, SECTION_PEERS)};
     for (size_t i = 0; i < key_count; i++)
         consider(&nearest, keys[i].section, NULL, distance_to(&word, keys[i].section));
     word.text[MIN(size, WORD_MAX)] = '\0';
@@ -137,10 +137,10 @@ static const char *find_key(const char *section, const char *name)
 }
 
 /* A key of another section is suggested only when it is clearly closer. */
-static struct nearest nearest_key(const char *section, const char *name)
+static struct nearest_key nearest_key(const char *section, const char *name)
 {
     struct word word = word_of(name);
-    struct nearest nearest = {.distance = UINT_MAX};
+    struct nearest_key nearest = {.distance = UINT_MAX};
     if (entries_is_namespace(section)) {
         consider(&nearest, section, "users", distance_to(&word, "users"));
         consider(&nearest, section, "groups", distance_to(&word, "groups"));
@@ -174,7 +174,7 @@ static const char *spell_key(const char *section, const char *name, struct error
     const char *known = find_key(section, name);
     if (known)
         return known;
-    struct nearest nearest = nearest_key(section, name);
+    struct nearest_key nearest = nearest_key(section, name);
     if (!*section)
         error_set(error, STATUS_INVALID_ARGUMENT,
                   "\"%.100s\" comes before any section; did you mean %s in [%s]?", name,
@@ -186,11 +186,11 @@ static const char *spell_key(const char *section, const char *name, struct error
     return NULL;
 }
 
-struct entry entry_of(const json_t *object)
+struct config_entry entry_of(const json_t *object)
 {
-    return (struct entry){json_string_value(json_object_get(object, "value")),
-                          json_string_value(json_object_get(object, "origin")),
-                          json_string_value(json_object_get(object, "file"))};
+    return (struct config_entry){json_string_value(json_object_get(object, "value")),
+                                 json_string_value(json_object_get(object, "origin")),
+                                 json_string_value(json_object_get(object, "file"))};
 }
 
 /* Paths need not be UTF-8. */
@@ -199,14 +199,14 @@ static bool put_text(json_t *object, const char *field, const char *text)
     return !text || json_object_set_new(object, field, json_string_nocheck(text)) == 0;
 }
 
-bool entries_set(json_t *entries, const char *section, const char *name, struct entry entry,
+bool entries_set(json_t *entries, const char *section, const char *name, struct config_entry entry,
                  struct error *error)
 {
     name = spell_key(section, name, error);
     if (!name)
         return false;
     json_t *members = json_object_get(entries, section);
-    struct entry earlier = entry_of(json_object_get(members, name));
+    struct config_entry earlier = entry_of(json_object_get(members, name));
     if (entry.file && earlier.file && strcmp(entry.file, earlier.file) == 0 &&
         strcmp(entry.value, earlier.value) != 0)
         return error_set(error, STATUS_INVALID_ARGUMENT,
@@ -230,7 +230,7 @@ static bool add_override(json_t *entries, char *text, const char *origin, struct
     if (!value)
         return error_set(error, STATUS_INVALID_ARGUMENT, "expected SECTION.KEY=VALUE");
     if (!dot) {
-        struct nearest nearest = nearest_key("", text);
+        struct nearest_key nearest = nearest_key("", text);
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "expected SECTION.KEY=VALUE; did you mean %s.%s?", nearest.section,
                          nearest.name);
@@ -239,7 +239,7 @@ static bool add_override(json_t *entries, char *text, const char *origin, struct
     const char *section = entries_open_section(entries, text, error);
     if (!section)
         return false;
-    struct entry entry = {entry_value(section, value), origin, NULL};
+    struct config_entry entry = {entry_value(section, value), origin, NULL};
     return entries_set(entries, section, dot + 1, entry, error);
 }
 
@@ -260,7 +260,7 @@ bool entries_add_variables(json_t *entries, struct error *error)
             const char *value = key->variables[i] ? getenv(key->variables[i]) : NULL;
             if (!value || !*value)
                 continue;
-            struct entry entry = {value, key->variables[i], NULL};
+            struct config_entry entry = {value, key->variables[i], NULL};
             if (!add_section(entries, key->section, error) ||
                 !entries_set(entries, key->section, key->name, entry, error))
                 return false;

@@ -12,7 +12,7 @@
 #define SECTION_PEERS "peers"
 #define SECTION_NAMESPACE "namespace " /* and its name */
 
-struct entry {
+struct config_entry {
     const char *value;
     const char *origin; /* "tensord.ini:12", "--set tcp.streams", "RDMA_MTU" */
     const char *file;   /* or NULL */
@@ -22,11 +22,11 @@ struct entry {
 const char *entries_open_section(json_t *entries, const char *title, struct error *error);
 
 /* Takes a result of entries_open_section. A file may not give one key two values. */
-bool entries_set(json_t *entries, const char *section, const char *name, struct entry entry,
+bool entries_set(json_t *entries, const char *section, const char *name, struct config_entry entry,
                  struct error *error);
 
 /* All NULL for NULL. */
-struct entry entry_of(const json_t *object);
+struct config_entry entry_of(const json_t *object);
 
 /* "SECTION.KEY=VALUE", "peers.NAME=ADDRESS" or "namespace.NAME.KEY=VALUE". */
 bool entries_add_override(json_t *entries, const char *text, struct error *error);

@@ -161,7 +161,7 @@ static int on_setting(void *argument, const char *section, const char *name, con
     char origin[PATH_MAX + 16];
     snprintf(origin, sizeof(origin), "%s:%u", reader->path, reader->line);
     /* Both point into inih's line, which it lets a handler change. */
-    struct entry entry = {entry_value(reader->section, (char *)value), origin, reader->path};
+    struct config_entry entry = {entry_value(reader->section, (char *)value), origin, reader->path};
     reader->failed = !entries_set(reader->entries, reader->section, entry_unwrap((char *)name),
                                   entry, reader->error);
     return !reader->failed;

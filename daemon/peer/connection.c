@@ -10,7 +10,7 @@
 #define MESSAGES_PER_TURN 64
 #define UNSENT_MAX (4 * CONTROL_SIZE_MAX)
 
-struct connection {
+struct control_connection {
     struct tcp_socket *socket;
     const struct connection_events *events;
     void *owner;
@@ -22,10 +22,10 @@ struct connection {
     bool is_jammed; /* a message could not be queued */
     bool has_failed;
     bool is_polling;
-    bool is_freed; /* by a handler, so connection_poll has to finish the job */
+    bool is_freed; /* a handler called connection_free, and connection_poll does the freeing */
 };
 
-void connection_free(struct connection *connection)
+void connection_free(struct control_connection *connection)
 {
     if (!connection)
         return;
@@ -37,13 +37,13 @@ void connection_free(struct connection *connection)
     byte_queue_release(&connection->input);
     byte_queue_release(&connection->output);
     if (connection->is_polling)
-        *connection = (struct connection){.is_polling = true, .is_freed = true};
+        *connection = (struct control_connection){.is_polling = true, .is_freed = true};
     else
         free(connection);
 }
 
 /* A failure is left for reading to find, since the other end may have said why it went. */
-static void write_output(struct connection *connection)
+static void write_output(struct control_connection *connection)
 {
     struct bytes output = byte_queue_peek(&connection->output);
     if (!connection->is_secure || connection->has_failed || output.size == 0)
@@ -58,7 +58,7 @@ static void write_output(struct connection *connection)
         event_add(connection->writable, NULL);
 }
 
-static bool shake_hands(struct connection *connection, struct error *error)
+static bool shake_hands(struct control_connection *connection, struct error *error)
 {
     enum handshake state = tls_shake_hands(connection->socket, error);
     connection->is_secure = state == HANDSHAKE_DONE;
@@ -68,7 +68,7 @@ static bool shake_hands(struct connection *connection, struct error *error)
 }
 
 /* Returns 1 once `input` is a whole message, 0 to wait, and -1 on failure. */
-static int read_message(struct connection *connection, struct error *error)
+static int read_message(struct control_connection *connection, struct error *error)
 {
     while (true) {
         size_t missing = framing_missing(&connection->input);
@@ -91,7 +91,7 @@ static int read_message(struct connection *connection, struct error *error)
     }
 }
 
-static bool deliver_message(struct connection *connection, struct error *error)
+static bool deliver_message(struct control_connection *connection, struct error *error)
 {
     struct bytes body = {0};
     framing_take(&connection->input, &body);
@@ -105,14 +105,14 @@ static bool deliver_message(struct connection *connection, struct error *error)
     return message || error_set(error, STATUS_INTERNAL, "it sent a damaged control message");
 }
 
-static bool advance(struct connection *connection, struct error *error)
+static bool advance(struct control_connection *connection, struct error *error)
 {
     if (connection->is_jammed)
         return error_set(error, STATUS_RESOURCE_EXHAUSTED, "control messages cannot be queued");
     if (!connection->is_secure && !shake_hands(connection, error))
         return false;
     write_output(connection);
-    /* Past its share of the turn, it only empties TLS, where the loop would not see the rest. */
+    /* After MESSAGES_PER_TURN, take only what TLS has buffered: no event would announce that. */
     for (unsigned count = 0; connection->is_secure; count++) {
         if (count >= MESSAGES_PER_TURN && !tcp_socket_has_unread(connection->socket))
             break;
@@ -125,7 +125,7 @@ static bool advance(struct connection *connection, struct error *error)
     return true;
 }
 
-void connection_poll(struct connection *connection)
+void connection_poll(struct control_connection *connection)
 {
     if (connection->is_polling || connection->has_failed)
         return;
@@ -149,7 +149,8 @@ static void on_ready(evutil_socket_t fd, short what, void *argument)
     connection_poll(argument);
 }
 
-static bool watch(struct connection *connection, struct event_base *base, struct error *error)
+static bool watch(struct control_connection *connection, struct event_base *base,
+                  struct error *error)
 {
     int fd = connection->socket->fd;
     connection->readable = event_new(base, fd, EV_READ | EV_PERSIST, on_ready, connection);
@@ -160,33 +161,33 @@ static bool watch(struct connection *connection, struct event_base *base, struct
     return true;
 }
 
-struct connection *connection_new(struct context *context, struct tls *tls, int fd, bool is_dialler,
-                                  const struct connection_events *events, void *owner,
-                                  struct error *error)
+struct control_connection *connection_new(struct context *context, struct tls *tls, int fd,
+                                          bool is_dialler, const struct connection_events *events,
+                                          void *owner, struct error *error)
 {
     struct tcp_socket *socket = tcp_socket_new(fd, context->settings, error);
-    struct connection *connection = socket ? malloc(sizeof(*connection)) : NULL;
+    struct control_connection *connection = socket ? malloc(sizeof(*connection)) : NULL;
     if (!connection) {
         tcp_socket_free(socket);
         error_no_memory(error);
         return NULL;
     }
-    *connection = (struct connection){.socket = socket, .events = events, .owner = owner};
+    *connection = (struct control_connection){.socket = socket, .events = events, .owner = owner};
     if (tls_start(tls, socket, is_dialler, error) && watch(connection, context->base, error))
         return connection;
     connection_free(connection);
     return NULL;
 }
 
-void connection_hand_over(struct connection *connection, const struct connection_events *events,
-                          void *owner)
+void connection_hand_over(struct control_connection *connection,
+                          const struct connection_events *events, void *owner)
 {
     connection->events = events;
     connection->owner = owner;
 }
 
 /* Room for a message of this size, or NULL. */
-static uint8_t *queue_frame(struct connection *connection, size_t size)
+static uint8_t *queue_frame(struct control_connection *connection, size_t size)
 {
     uint8_t *room = byte_queue_size(&connection->output) < UNSENT_MAX
                         ? framing_add(&connection->output, size)
@@ -198,7 +199,7 @@ static uint8_t *queue_frame(struct connection *connection, size_t size)
     return room;
 }
 
-void connection_send(struct connection *connection, const Pb__Control *message)
+void connection_send(struct control_connection *connection, const Pb__Control *message)
 {
     uint8_t *room = queue_frame(connection, pb__control__get_packed_size(message));
     if (room)
@@ -206,7 +207,7 @@ void connection_send(struct connection *connection, const Pb__Control *message)
     write_output(connection);
 }
 
-void connection_send_packed(struct connection *connection, struct bytes message)
+void connection_send_packed(struct control_connection *connection, struct bytes message)
 {
     uint8_t *room = queue_frame(connection, message.size);
     if (room)
@@ -214,7 +215,7 @@ void connection_send_packed(struct connection *connection, struct bytes message)
     write_output(connection);
 }
 
-void connection_say_goodbye(struct connection *connection, Pb__Goodbye__Reason reason,
+void connection_say_goodbye(struct control_connection *connection, Pb__Goodbye__Reason reason,
                             const struct error *why)
 {
     Pb__Goodbye goodbye = PB__GOODBYE__INIT;
@@ -226,12 +227,12 @@ void connection_say_goodbye(struct connection *connection, Pb__Goodbye__Reason r
     connection_send(connection, &CONTROL_OF(GOODBYE, goodbye, &goodbye));
 }
 
-const struct tcp_socket *connection_socket(const struct connection *connection)
+const struct tcp_socket *connection_socket(const struct control_connection *connection)
 {
     return connection->socket;
 }
 
-struct tcp_socket *connection_into_lane(struct connection *connection, bool encrypt,
+struct tcp_socket *connection_into_lane(struct control_connection *connection, bool encrypt,
                                         struct error *error)
 {
     struct tcp_socket *socket = NULL;

@@ -14,7 +14,7 @@
                    .kind_case = PB__CONTROL__KIND_##KIND,                     \
                    .field = (value)})
 
-struct connection;
+struct control_connection;
 
 struct connection_events {
     /* Only from a holder of the key. The message lasts until the handler returns. */
@@ -24,29 +24,29 @@ struct connection_events {
 };
 
 /* Starts the handshake on a connected socket. Takes `fd`, on failure too. */
-struct connection *connection_new(struct context *context, struct tls *tls, int fd, bool is_dialler,
-                                  const struct connection_events *events, void *owner,
-                                  struct error *error);
+struct control_connection *connection_new(struct context *context, struct tls *tls, int fd,
+                                          bool is_dialler, const struct connection_events *events,
+                                          void *owner, struct error *error);
 
 /* What the kernel has not taken by now is lost. Accepts NULL. */
-void connection_free(struct connection *connection);
+void connection_free(struct control_connection *connection);
 
-void connection_hand_over(struct connection *connection, const struct connection_events *events,
-                          void *owner);
+void connection_hand_over(struct control_connection *connection,
+                          const struct connection_events *events, void *owner);
 
 /* Sends as soon as the handshake allows. A failure comes as an event. */
-void connection_send(struct connection *connection, const Pb__Control *message);
-void connection_send_packed(struct connection *connection, struct bytes message);
+void connection_send(struct control_connection *connection, const Pb__Control *message);
+void connection_send_packed(struct control_connection *connection, struct bytes message);
 
 /* `why` may be NULL. */
-void connection_say_goodbye(struct connection *connection, Pb__Goodbye__Reason reason,
+void connection_say_goodbye(struct control_connection *connection, Pb__Goodbye__Reason reason,
                             const struct error *why);
 
 /* Raises the events for what has already arrived. */
-void connection_poll(struct connection *connection);
+void connection_poll(struct control_connection *connection);
 
-const struct tcp_socket *connection_socket(const struct connection *connection);
+const struct tcp_socket *connection_socket(const struct control_connection *connection);
 
 /* Frees the connection and returns its socket, or NULL if something was still unsent. */
-struct tcp_socket *connection_into_lane(struct connection *connection, bool encrypt,
+struct tcp_socket *connection_into_lane(struct control_connection *connection, bool encrypt,
                                         struct error *error);

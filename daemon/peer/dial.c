@@ -23,7 +23,7 @@ struct dial {
 
     struct event *deadline;
     struct event *connecting;
-    struct connection *connection;
+    struct control_connection *connection;
     bool was_only_refused;
     struct error failure;
 
@@ -97,7 +97,7 @@ static void on_answer(void *owner, const Pb__Control *answer)
     struct dial *dial = owner;
     const struct dial_events *events = dial->events;
     void *dial_owner = dial->owner;
-    struct connection *connection = dial->connection;
+    struct control_connection *connection = dial->connection;
     dial->connection = NULL;
     dial_cancel(dial);
     events->answered(dial_owner, connection, answer);

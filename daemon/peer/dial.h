@@ -11,7 +11,7 @@ struct dial;
 /* One of these is raised, never from within dial_start. The dial is gone by then. */
 struct dial_events {
     /* Takes the connection, and must hand it over or free it. */
-    void (*answered)(void *owner, struct connection *connection, const Pb__Control *answer);
+    void (*answered)(void *owner, struct control_connection *connection, const Pb__Control *answer);
     void (*failed)(void *owner, const struct error *error, enum give_up who);
 };
 

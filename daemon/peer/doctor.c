@@ -85,7 +85,8 @@ static void on_dial_failed(void *owner, const struct error *error, enum give_up 
     end_soon(doctor);
 }
 
-static void on_dial_answered(void *owner, struct connection *connection, const Pb__Control *answer)
+static void on_dial_answered(void *owner, struct control_connection *connection,
+                             const Pb__Control *answer)
 {
     struct doctor *doctor = owner;
     doctor->dial = NULL;

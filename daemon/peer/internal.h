@@ -127,8 +127,8 @@ struct link {
     struct peer *peer;
     LIST_ENTRY(link) in_peers;
     enum link_state state;
-    struct event *timer;        /* a deadline, the keep-alives' tick, or the last step of closing */
-    struct connection *control; /* NULL for the local link, and once closing */
+    struct event *timer; /* a deadline, the keep-alives' tick, or the last step of closing */
+    struct control_connection *control; /* NULL for the local link, and once closing */
     struct channel *channel;
     bool is_dialler;
 
@@ -275,11 +275,11 @@ void link_on_closed(void *owner);
 /* link_setup.c */
 
 /* After the hellos. It takes the connection on success. */
-bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
+bool link_offer(struct peer *peer, struct control_connection *control, bool is_dialler,
                 const struct hello *our_hello, struct error *error);
 
 /* A peer_listener_arrival, whose owner is the struct peers. */
-bool link_on_arrival(void *owner, struct connection *connection, const Pb__Control *opening,
+bool link_on_arrival(void *owner, struct control_connection *connection, const Pb__Control *opening,
                      struct error *error);
 
 /* Goes on with the devices as they were last seen. */
@@ -294,8 +294,8 @@ void link_wants_bulk_lanes(void *owner);
 void link_cancel_lanes(struct link *link);
 
 /* It takes the connection on success. */
-bool link_on_join(struct peers *peers, struct connection *connection, const Pb__Control *opening,
-                  struct error *error);
+bool link_on_join(struct peers *peers, struct control_connection *connection,
+                  const Pb__Control *opening, struct error *error);
 
 /* link_traffic.c */
 

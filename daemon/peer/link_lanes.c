@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static void add_lane(struct link *link, unsigned lane, struct connection *connection)
+static void add_lane(struct link *link, unsigned lane, struct control_connection *connection)
 {
     struct error error;
     struct tcp_socket *socket = connection_into_lane(connection, link->terms.encrypt, &error);
@@ -33,7 +33,8 @@ static void on_lane_failed(void *owner, const struct error *cause, enum give_up 
     link_on_channel_failed(lane_dial->link, &error);
 }
 
-static void on_lane_answered(void *owner, struct connection *connection, const Pb__Control *answer)
+static void on_lane_answered(void *owner, struct control_connection *connection,
+                             const Pb__Control *answer)
 {
     struct lane_dial *lane_dial = owner;
     lane_dial->dial = NULL;
@@ -92,7 +93,7 @@ void link_dial_ordered_lane(struct link *link)
 void link_wants_bulk_lanes(void *owner)
 {
     struct link *link = owner;
-    /* The other end's wish can overtake its answer on the ordered lane. */
+    /* The peer can ask for bulk lanes before the ordered lane is up here, so remember it. */
     link->wants_bulk_lanes = true;
     if (link->state != LINK_UP || link->has_asked_for_bulk)
         return;
@@ -111,8 +112,8 @@ void link_cancel_lanes(struct link *link)
     link->lane_dials = NULL;
 }
 
-bool link_on_join(struct peers *peers, struct connection *connection, const Pb__Control *opening,
-                  struct error *error)
+bool link_on_join(struct peers *peers, struct control_connection *connection,
+                  const Pb__Control *opening, struct error *error)
 {
     const Pb__Join *join = opening->join;
     struct peer *peer = peer_find(peers, join->boot);

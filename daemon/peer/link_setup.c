@@ -70,7 +70,7 @@ static void rdma_failed(struct link *link, const struct error *cause)
 void link_on_channel_failed(void *owner, const struct error *error)
 {
     struct link *link = owner;
-    /* If the other end closed the channel, it has said why. */
+    /* If the other end closed the channel, its Goodbye on the control connection says why. */
     if (link->control)
         connection_poll(link->control);
     if (link->state == LINK_OPENING && link->terms.uses_rdma)
@@ -98,7 +98,7 @@ static void open_channel(struct link *link)
 {
     struct peers *peers = link->peer->peers;
     link->state = LINK_OPENING;
-    /* What it waits for has a deadline of its own, whose message says more. */
+    /* Twice the timeout, so that the channel's own deadline, which says more, comes first. */
     start_timer(link->timer, 2 * settings_of(peers)->timeouts.peer);
     if (link->terms.uses_rdma) {
         struct error error;
@@ -155,7 +155,8 @@ static void on_accept(struct link *link, const Pb__Accept *accept)
 {
     struct peer *peer = link->peer;
     struct error error;
-    /* The leader has given the old link up. The new one must wait until that is quiet. */
+    /* The leader has given the old link up. This end refuses the new one until the old has closed
+     * and can no longer write to any buffer. */
     if (!leads(link) && peer->link) {
         error_set(&error, STATUS_UNAVAILABLE, "the other end has given it up");
         link_fail(peer->link, &error);
@@ -241,7 +242,7 @@ static void on_control_failed(void *owner, const struct error *error)
 
 static const struct connection_events control_events = {on_control_message, on_control_failed};
 
-bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
+bool link_offer(struct peer *peer, struct control_connection *control, bool is_dialler,
                 const struct hello *our_hello, struct error *error)
 {
     struct link *link = link_new(peer, error);
@@ -262,7 +263,7 @@ bool link_offer(struct peer *peer, struct connection *control, bool is_dialler,
     return true;
 }
 
-static bool answer_hello(struct peers *peers, struct connection *connection,
+static bool answer_hello(struct peers *peers, struct control_connection *connection,
                          const Pb__Control *opening, struct error *error)
 {
     if (opening->kind_case != PB__CONTROL__KIND_HELLO)
@@ -282,7 +283,7 @@ static bool answer_hello(struct peers *peers, struct connection *connection,
     return true;
 }
 
-bool link_on_arrival(void *owner, struct connection *connection, const Pb__Control *opening,
+bool link_on_arrival(void *owner, struct control_connection *connection, const Pb__Control *opening,
                      struct error *error)
 {
     bool is_taken = opening->kind_case == PB__CONTROL__KIND_JOIN

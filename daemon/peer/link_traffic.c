@@ -15,7 +15,8 @@ void link_flush(evutil_socket_t fd, short what, void *argument)
         link->channel->ops->flush(link->channel);
 }
 
-/* It runs after the callbacks that are already due, so one pass of the loop makes one write. */
+/* The flush runs after the callbacks that are already due, so one pass of the loop makes one write.
+ */
 static void flush_soon(struct link *link)
 {
     if (!link->is_flush_due)

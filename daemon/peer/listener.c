@@ -20,7 +20,7 @@
 /* A connection that has yet to prove the key and speak. */
 struct incoming {
     struct peer_listener *listener;
-    struct connection *connection;
+    struct control_connection *connection;
     struct event *deadline;
     int64_t arrived_at;
     struct sockaddr_storage from;
@@ -85,7 +85,7 @@ static void refuse(void *owner, const struct error *why)
 static void on_opening(void *owner, const Pb__Control *opening)
 {
     struct incoming *incoming = owner;
-    struct connection *connection = incoming->connection;
+    struct control_connection *connection = incoming->connection;
     incoming->connection = NULL;
     struct error error;
     if (incoming->listener->arrival(incoming->listener->owner, connection, opening, &error))
@@ -135,7 +135,8 @@ static void admit(struct peer_listener *listener, int fd, const struct sockaddr_
         refuse(incoming, &error);
 }
 
-/* Turning the newcomer away would let idle connections lock real peers out, so an old one goes. */
+/* At the limit, close an old connection: refusing the new one would let idle connections lock real
+ * peers out. */
 static bool make_room(struct peer_listener *listener, const struct error *why)
 {
     int64_t now = monotonic_now();

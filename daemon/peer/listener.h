@@ -9,7 +9,7 @@ struct peer_listener;
 
 /* Takes the connection, and must hand it over or free it. Returns false to have it counted and
  * logged as refused. */
-typedef bool peer_listener_arrival(void *owner, struct connection *connection,
+typedef bool peer_listener_arrival(void *owner, struct control_connection *connection,
                                    const Pb__Control *opening, struct error *error);
 
 /* Listens on daemon.listen, or takes `inherited_fd` unless that is -1. */

@@ -44,7 +44,8 @@ static void name_route(const struct route *route, struct error *error)
         error_prefix(error, "cannot reach %s at %s", route->text, address.text);
 }
 
-/* A daemon that is starting refuses for a moment. One that goes on refusing is not there. */
+/* A daemon that is starting refuses connections for a moment. Only after timeouts.peer of refusals
+ * does it count as absent. */
 static enum give_up weigh_refusals(struct route *route, enum give_up who)
 {
     int64_t now = monotonic_now();
@@ -73,8 +74,8 @@ static void on_dial_failed(void *owner, const struct error *cause, enum give_up 
     tell_waiters(route, &error, weigh_refusals(route, who));
 }
 
-static bool meet(struct route *route, struct connection *connection, const Pb__Control *answer,
-                 struct error *error)
+static bool meet(struct route *route, struct control_connection *connection,
+                 const Pb__Control *answer, struct error *error)
 {
     struct hello hello;
     struct peer *peer =
@@ -89,7 +90,8 @@ static bool meet(struct route *route, struct connection *connection, const Pb__C
     return true;
 }
 
-static void on_dial_answered(void *owner, struct connection *connection, const Pb__Control *answer)
+static void on_dial_answered(void *owner, struct control_connection *connection,
+                             const Pb__Control *answer)
 {
     struct route *route = owner;
     route->dial = NULL;

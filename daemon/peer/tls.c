@@ -154,7 +154,7 @@ bool tls_start(struct tls *tls, struct tcp_socket *socket, bool is_dialler, stru
     return true;
 }
 
-/* OpenSSL has many words for it, none of which mentions a key. */
+/* OpenSSL has many errors for a wrong key, none of which mentions a key. */
 static bool means_wrong_key(unsigned long code)
 {
     switch (ERR_GET_REASON(code)) {

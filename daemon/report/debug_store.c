@@ -30,27 +30,27 @@ struct shared_table {
 
 struct debug_ticket {
     struct debug_store *store;
-    struct load *load; /* until `loaded` has been called */
+    struct table_load *load; /* until `loaded` has been called */
     struct shared_table *shared;
     char problem[PROBLEM_MAX];
 };
 
 struct load_queue {
     enum job_queue workers;
-    STAILQ_HEAD(, load) loads; /* the first is with a worker */
+    STAILQ_HEAD(, table_load) loads; /* the first is with a worker */
     size_t count;
 };
 
-struct load {
+struct table_load {
     struct job job;
-    STAILQ_ENTRY(load) link;
+    STAILQ_ENTRY(table_load) link;
     struct debug_store *store;
     struct debug_ticket *ticket; /* NULL once it is released */
     struct load_queue *queue;    /* NULL for a small table */
     debug_loaded *loaded;
     void *argument;
     size_t charge;
-    bool is_restored; /* after an upgrade, so the limit has had its say */
+    bool is_restored; /* after an upgrade: the limit was checked when it first came */
 
     /* The worker's, while it runs. */
     bool is_wanted;
@@ -74,8 +74,7 @@ struct debug_store {
     struct ordered_set tables;
     size_t held; /* tables, tickets, and input that waits */
     struct load_queue from_memory;
-    struct load_queue
-        from_files; /* reading one can hang, as a name lookup can, and must delay no copy */
+    struct load_queue from_files; /* apart, since reading a file can hang */
 };
 
 static size_t limit_of(const struct debug_store *store)
@@ -120,7 +119,8 @@ static bool digest_records(const struct records *records, struct table_hash *dig
 {
     EVP_MD_CTX *hash = EVP_MD_CTX_new();
     bool done = hash && EVP_DigestInit_ex(hash, EVP_sha256(), NULL);
-    for (const struct record *record = records->first; done && record; record = record->next) {
+    for (const struct archive_record *record = records->first; done && record;
+         record = record->next) {
         uint64_t header[] = {record->kind, record->size};
         done = EVP_DigestUpdate(hash, header, sizeof(header)) &&
                EVP_DigestUpdate(hash, record->data, record->size);
@@ -133,7 +133,7 @@ static bool digest_records(const struct records *records, struct table_hash *dig
     return done;
 }
 
-static bool unpack_archive(struct load *load)
+static bool unpack_archive(struct table_load *load)
 {
     if (load->fd >= 0)
         return archive_read_file(load->fd, &load->records, &load->error);
@@ -142,7 +142,7 @@ static bool unpack_archive(struct load *load)
 }
 
 /* Leaves a table or an error. Any thread. */
-static void decode(struct load *load, size_t size_limit)
+static void decode(struct table_load *load, size_t size_limit)
 {
     if (!unpack_archive(load))
         return;
@@ -152,7 +152,7 @@ static void decode(struct load *load, size_t size_limit)
         error_no_memory(&load->error);
 }
 
-static void release_input(struct load *load)
+static void release_input(struct table_load *load)
 {
     if (load->fd >= 0)
         close(load->fd);
@@ -162,7 +162,7 @@ static void release_input(struct load *load)
     records_release(&load->records);
 }
 
-static struct shared_table *share_table(struct debug_store *store, struct load *load)
+static struct shared_table *share_table(struct debug_store *store, struct table_load *load)
 {
     struct ordered_node *known = ordered_find(&store->tables, load->digest.high, load->digest.low);
     if (known)
@@ -188,7 +188,7 @@ static struct shared_table *share_table(struct debug_store *store, struct load *
 }
 
 /* Gives the ticket its table, or the reason why it has none. */
-static void settle(struct load *load)
+static void settle(struct table_load *load)
 {
     struct debug_ticket *ticket = load->ticket;
     if (load->table)
@@ -207,7 +207,7 @@ static void settle(struct load *load)
 
 static void run_load(struct job *job)
 {
-    struct load *load = CONTAINER_OF(job, struct load, job);
+    struct table_load *load = CONTAINER_OF(job, struct table_load, job);
     if (load->is_wanted)
         decode(load, load->size_limit);
     release_input(load);
@@ -215,7 +215,7 @@ static void run_load(struct job *job)
 
 static void start_first(struct load_queue *queue)
 {
-    struct load *load = STAILQ_FIRST(&queue->loads);
+    struct table_load *load = STAILQ_FIRST(&queue->loads);
     if (!load)
         return;
     load->is_wanted = load->ticket != NULL;
@@ -225,7 +225,7 @@ static void start_first(struct load_queue *queue)
 
 static void finish_load(struct job *job)
 {
-    struct load *load = CONTAINER_OF(job, struct load, job);
+    struct table_load *load = CONTAINER_OF(job, struct table_load, job);
     load->store->held -= load->charge;
     if (load->queue) {
         STAILQ_REMOVE_HEAD(&load->queue->loads, link);
@@ -243,7 +243,8 @@ static void finish_load(struct job *job)
     free(load);
 }
 
-static bool copy_input(struct load *load, const struct debug_source *source, struct error *error)
+static bool copy_input(struct table_load *load, const struct debug_source *source,
+                       struct error *error)
 {
     if (load->fd >= 0)
         return load->store->from_files.count < WAITING_DESCRIPTORS_MAX ||
@@ -262,7 +263,7 @@ static bool copy_input(struct load *load, const struct debug_source *source, str
 }
 
 /* False if the table is not small after all. */
-static bool decode_if_small(struct load *load)
+static bool decode_if_small(struct table_load *load)
 {
     if (load->fd >= 0 || load->archive || load->records.size > SMALL_RECORDS_MAX)
         return false;
@@ -270,7 +271,7 @@ static bool decode_if_small(struct load *load)
     return load->table || load->error.status != STATUS_RESOURCE_EXHAUSTED;
 }
 
-static bool start_load(struct debug_store *store, struct load *load, struct error *error)
+static bool start_load(struct debug_store *store, struct table_load *load, struct error *error)
 {
     bool is_small = decode_if_small(load);
     size_t waiting = is_small ? 0 : sizeof(*load) + load->archive_size + load->records.size;
@@ -282,7 +283,7 @@ static bool start_load(struct debug_store *store, struct load *load, struct erro
         debug_table_free(load->table);
         load->table = NULL;
         release_input(load);
-        /* Nothing is left to do; the trip only puts the callback after our return. */
+        /* The job has no work. It only delays the callback until this function has returned. */
         workers_submit(store->context->workers, QUEUE_COMPUTE, &load->job);
         return true;
     }
@@ -297,15 +298,15 @@ struct debug_ticket *debug_store_add(struct debug_store *store, const struct deb
                                      debug_loaded *loaded, void *argument, struct error *error)
 {
     struct debug_ticket *ticket = calloc(1, sizeof(*ticket));
-    struct load *load = malloc(sizeof(*load));
+    struct table_load *load = malloc(sizeof(*load));
     if (ticket && load) {
         *ticket = (struct debug_ticket){.store = store, .load = load};
-        *load = (struct load){.job = {.run = run_load, .finish = finish_load},
-                              .store = store,
-                              .ticket = ticket,
-                              .loaded = loaded,
-                              .argument = argument,
-                              .fd = source->fd};
+        *load = (struct table_load){.job = {.run = run_load, .finish = finish_load},
+                                    .store = store,
+                                    .ticket = ticket,
+                                    .loaded = loaded,
+                                    .argument = argument,
+                                    .fd = source->fd};
         if (copy_input(load, source, error) && start_load(store, load, error))
             return ticket;
         load->fd = -1;
@@ -340,7 +341,7 @@ struct debug_ticket *debug_store_restore(struct debug_store *store, struct recor
                                          struct error *error)
 {
     struct debug_ticket *ticket = debug_ticket_copy(&(struct debug_ticket){.store = store}, error);
-    struct load load = {
+    struct table_load load = {
         .store = store, .ticket = ticket, .is_restored = true, .fd = -1, .records = *records};
     *records = (struct records){0};
     if (ticket) {

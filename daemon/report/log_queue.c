@@ -14,8 +14,8 @@
 
 #define JOURNAL_FIELDS_MAX 48
 
-struct entry {
-    STAILQ_ENTRY(entry) link;
+struct queued_entry {
+    STAILQ_ENTRY(queued_entry) link;
     char *data;
     size_t size;
     bool for_journal;
@@ -25,7 +25,7 @@ static struct {
     pthread_mutex_t lock;
     pthread_cond_t filled;
     pthread_cond_t emptied;
-    STAILQ_HEAD(, entry) entries; /* the first stays here while it is written */
+    STAILQ_HEAD(, queued_entry) entries; /* the first stays here while it is written */
     size_t bytes;
     uint64_t lost;
     void (*announce_loss)(uint64_t count);
@@ -52,7 +52,7 @@ static void write_to_stderr(const char *data, size_t size)
     }
 }
 
-static void write_to_journal(const struct entry *entry)
+static void write_to_journal(const struct queued_entry *entry)
 {
     struct iovec fields[JOURNAL_FIELDS_MAX];
     int count = 0;
@@ -70,7 +70,7 @@ static void write_to_journal(const struct entry *entry)
 /* This and the next are called with the lock held, and let go of it meanwhile. */
 static void write_first_entry(void)
 {
-    struct entry *entry = STAILQ_FIRST(&queue.entries);
+    struct queued_entry *entry = STAILQ_FIRST(&queue.entries);
     pthread_mutex_unlock(&queue.lock);
     if (entry->for_journal)
         write_to_journal(entry);
@@ -130,9 +130,10 @@ static bool start_thread(void)
 bool log_queue_push(char *data, size_t size, bool for_journal)
 {
     pthread_mutex_lock(&queue.lock);
-    struct entry *entry = queue.bytes + size <= LOG_QUEUE_BYTES ? malloc(sizeof(*entry)) : NULL;
+    struct queued_entry *entry =
+        queue.bytes + size <= LOG_QUEUE_BYTES ? malloc(sizeof(*entry)) : NULL;
     if (entry) {
-        *entry = (struct entry){.data = data, .size = size, .for_journal = for_journal};
+        *entry = (struct queued_entry){.data = data, .size = size, .for_journal = for_journal};
         STAILQ_INSERT_TAIL(&queue.entries, entry, link);
         queue.bytes += size;
         if (queue.has_thread || start_thread())

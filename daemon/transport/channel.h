@@ -49,7 +49,7 @@ struct channel_events {
     void (*messages)(void *owner, struct bytes stream);
     /* The buffer that is open under this index, or NULL, for which the channel fails. */
     struct inbound *(*find_inbound)(void *owner, uint32_t index);
-    /* That many more bytes are in the buffer, and are right. 0 is an empty write. */
+    /* That many more bytes are in the buffer, with their final values. 0 is an empty write. */
     void (*content)(void *owner, uint32_t index, uint64_t bytes);
     /* `error` is NULL on success. */
     void (*exposed)(void *owner, struct inbound *inbound, const struct error *error);
@@ -75,7 +75,7 @@ struct channel_ops {
     enum exposure (*expose)(struct channel *channel, struct inbound *inbound, struct error *error);
     /* One `written` follows, unless this returns false or the channel is closed first. */
     bool (*write)(struct channel *channel, struct outbound *outbound, struct error *error);
-    /* Posts no more of a write whose `written` has not come yet. It still comes. */
+    /* Posts no more of an unfinished write. Its `written` event still comes. */
     void (*stop_write)(struct channel *channel, struct outbound *outbound);
     /* Destroys every lane. The only event after this is `closed`. */
     void (*close)(struct channel *channel);

@@ -27,10 +27,10 @@ bool large_writes_add(struct large_writes *writes, struct outbound *outbound, st
 /* The write whose turn it is, or NULL. */
 struct outbound *large_writes_next(const struct large_writes *writes);
 
-/* A chunk of it is under way: `posted` grows, and the turn passes on. */
+/* A chunk of this write is under way: `posted` grows, and the turn passes on. */
 void large_writes_post(struct large_writes *writes, struct outbound *outbound, uint64_t size);
 
-/* One of its chunks no longer needs the source. */
+/* One of the write's chunks no longer needs the source. */
 void large_writes_retire(struct large_writes *writes, struct outbound *outbound);
 
 /* It gets no more turns. */

@@ -14,7 +14,7 @@
 #define CHUNK_MIN (512 * KIB)
 #define CHUNK_MAX (8 * MIB)
 
-struct chunk {
+struct copy_job {
     struct job job;
     struct loopback *loopback;
     struct outbound *outbound; /* NULL: the slot is free */
@@ -29,11 +29,11 @@ struct loopback {
     struct context *context;
     struct event *turn;
     struct byte_queue messages;
-    struct byte_queue delivering; /* apart, since handlers send while they read */
+    struct byte_queue delivering; /* not `messages`, to which handlers append meanwhile */
     struct outbound_queue empty_writes;
     struct outbound_queue small_writes;
     struct large_writes large_writes;
-    struct chunk chunks[JOBS_MAX];
+    struct copy_job chunks[JOBS_MAX];
     unsigned jobs_allowed;
     unsigned jobs_running;
     bool is_broken;
@@ -90,13 +90,13 @@ static void report_written(struct loopback *loopback, struct outbound *outbound)
 
 static void run_chunk(struct job *job)
 {
-    struct chunk *chunk = CONTAINER_OF(job, struct chunk, job);
+    struct copy_job *chunk = CONTAINER_OF(job, struct copy_job, job);
     copy_content(&chunk->from, &chunk->to, chunk->position, chunk->size);
 }
 
 static void finish_chunk(struct job *job)
 {
-    struct chunk *chunk = CONTAINER_OF(job, struct chunk, job);
+    struct copy_job *chunk = CONTAINER_OF(job, struct copy_job, job);
     struct loopback *loopback = chunk->loopback;
     report_content(loopback, chunk->outbound->index, chunk->size);
     large_writes_retire(&loopback->large_writes, chunk->outbound);
@@ -105,7 +105,8 @@ static void finish_chunk(struct job *job)
     take_turn_soon(loopback);
 }
 
-static void start_chunk(struct loopback *loopback, struct chunk *chunk, struct outbound *outbound)
+static void start_chunk(struct loopback *loopback, struct copy_job *chunk,
+                        struct outbound *outbound)
 {
     uint64_t share =
         MIN(MAX(howmany(outbound->bytes, loopback->jobs_allowed), CHUNK_MIN), CHUNK_MAX);
@@ -116,7 +117,7 @@ static void start_chunk(struct loopback *loopback, struct chunk *chunk, struct o
         break_down(loopback);
         return;
     }
-    *chunk = (struct chunk){
+    *chunk = (struct copy_job){
         .job = {.run = run_chunk, .finish = finish_chunk},
         .loopback = loopback,
         .outbound = outbound,
@@ -163,7 +164,7 @@ static void serve_writes(struct loopback *loopback)
         spent += loopback->small_writes.first->bytes;
         copy_small(loopback, outbound_queue_pop(&loopback->small_writes));
     }
-    /* Last and all of them, since they must arrive before any later message. */
+    /* Every empty write goes in this turn, since none may arrive after a later message. */
     while (is_working(loopback) && loopback->empty_writes.first) {
         struct outbound *outbound = outbound_queue_pop(&loopback->empty_writes);
         report_content(loopback, outbound->index, 0);

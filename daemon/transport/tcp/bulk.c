@@ -24,31 +24,31 @@
 /* Less than this is not worth a second lane, nor the round trip that lending costs. */
 #define CHUNK_WORTHWHILE (256 * KIB)
 
-struct sent_chunk {
+struct outgoing_chunk {
     struct outbound *outbound;
     int64_t posted_at;
     uint32_t size;
     bool is_lent;
 };
 
-struct coming_chunk {
+struct incoming_chunk {
     uint32_t index;
     uint32_t size;
     bool is_lent;
 };
 
 /* The counts of chunks only grow, and each is at most the one before it. */
-struct lane {
+struct bulk_lane {
     struct pump *pump;
     uint8_t number;
 
-    struct sent_chunk sent[PUMP_DEPTH];
+    struct outgoing_chunk sent[PUMP_DEPTH];
     uint64_t posted;
     uint64_t read_by_peer;
     uint64_t retired;
     uint64_t bytes_in_flight;
 
-    struct coming_chunk coming[PUMP_DEPTH];
+    struct incoming_chunk coming[PUMP_DEPTH];
     uint64_t announced;
     uint64_t arrived;
     uint64_t reported;
@@ -61,10 +61,10 @@ struct bulk {
     int64_t shortest_delay;
     bool must_wake;
     unsigned lane_count;
-    struct lane lanes[];
+    struct bulk_lane lanes[];
 };
 
-static void adapt_window(struct bulk *bulk, const struct sent_chunk *chunk)
+static void adapt_window(struct bulk *bulk, const struct outgoing_chunk *chunk)
 {
     int64_t delay = monotonic_now() - chunk->posted_at;
     bulk->shortest_delay = MIN(bulk->shortest_delay, delay);
@@ -74,10 +74,10 @@ static void adapt_window(struct bulk *bulk, const struct sent_chunk *chunk)
         bulk->window = MIN(bulk->window + chunk->size / 2, WINDOW_MAX);
 }
 
-static void retire_sent(struct tcp_channel *tcp, struct lane *lane, uint64_t finished)
+static void retire_sent(struct tcp_channel *tcp, struct bulk_lane *lane, uint64_t finished)
 {
     for (; lane->retired < MIN(finished, lane->read_by_peer); lane->retired++) {
-        const struct sent_chunk *chunk = &lane->sent[lane->retired % PUMP_DEPTH];
+        const struct outgoing_chunk *chunk = &lane->sent[lane->retired % PUMP_DEPTH];
         if (chunk->is_lent)
             tcp_queue_frame(tcp, (struct frame){.type = FRAME_INTACT, .lane = lane->number}, 0);
         lane->bytes_in_flight -= chunk->size;
@@ -89,11 +89,11 @@ static void retire_sent(struct tcp_channel *tcp, struct lane *lane, uint64_t fin
     }
 }
 
-/* Up to the first chunk that waits for FRAME_INTACT. */
-static void report_arrived(struct tcp_channel *tcp, struct lane *lane)
+/* Reports the chunks that are in, up to the first that still waits for FRAME_INTACT. */
+static void report_arrived(struct tcp_channel *tcp, struct bulk_lane *lane)
 {
     while (lane->reported < lane->arrived && tcp_is_working(tcp)) {
-        struct coming_chunk chunk = lane->coming[lane->reported % PUMP_DEPTH];
+        struct incoming_chunk chunk = lane->coming[lane->reported % PUMP_DEPTH];
         if (chunk.is_lent)
             return;
         lane->reported++;
@@ -104,7 +104,7 @@ static void report_arrived(struct tcp_channel *tcp, struct lane *lane)
     }
 }
 
-static void serve_lane(struct tcp_channel *tcp, struct lane *lane)
+static void serve_lane(struct tcp_channel *tcp, struct bulk_lane *lane)
 {
     struct pump_progress progress;
     struct error error;
@@ -155,7 +155,7 @@ static bool equip(struct tcp_channel *tcp, struct bulk *bulk, struct error *erro
     if (bulk->notify_fd < 0)
         return error_set_errno(error, errno, "cannot make bulk lanes");
     for (; bulk->lane_count < tcp->streams; bulk->lane_count++) {
-        struct lane *lane = &bulk->lanes[bulk->lane_count];
+        struct bulk_lane *lane = &bulk->lanes[bulk->lane_count];
         lane->number = (uint8_t)(bulk->lane_count + 1);
         if (!(lane->pump = pump_new(bulk->notify_fd)))
             return error_no_memory(error);
@@ -167,7 +167,7 @@ static bool equip(struct tcp_channel *tcp, struct bulk *bulk, struct error *erro
 
 static bool make_bulk(struct tcp_channel *tcp, struct error *error)
 {
-    struct bulk *bulk = calloc(1, sizeof(*bulk) + tcp->streams * sizeof(struct lane));
+    struct bulk *bulk = calloc(1, sizeof(*bulk) + tcp->streams * sizeof(struct bulk_lane));
     if (!bulk)
         return error_no_memory(error);
     if (!equip(tcp, bulk, error)) {
@@ -180,7 +180,7 @@ static bool make_bulk(struct tcp_channel *tcp, struct error *error)
 }
 
 /* The other end may use a lane before this end has been given its connection. */
-static struct lane *find_lane(struct tcp_channel *tcp, unsigned number, struct error *error)
+static struct bulk_lane *find_lane(struct tcp_channel *tcp, unsigned number, struct error *error)
 {
     if (number < 1 || number > tcp->streams) {
         error_set(error, STATUS_INTERNAL, "the link has no bulk lane %u", number);
@@ -192,7 +192,7 @@ static struct lane *find_lane(struct tcp_channel *tcp, unsigned number, struct e
 bool bulk_add_lane(struct tcp_channel *tcp, unsigned number, struct tcp_socket *socket,
                    struct error *error)
 {
-    struct lane *lane = find_lane(tcp, number, error);
+    struct bulk_lane *lane = find_lane(tcp, number, error);
     if (lane && !pump_has_socket(lane->pump))
         return pump_start(lane->pump, socket, error);
     if (lane)
@@ -201,10 +201,10 @@ bool bulk_add_lane(struct tcp_channel *tcp, unsigned number, struct tcp_socket *
     return false;
 }
 
-static struct lane *emptiest_lane(struct bulk *bulk)
+static struct bulk_lane *emptiest_lane(struct bulk *bulk)
 {
-    struct lane *best = NULL;
-    for (struct lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
+    struct bulk_lane *best = NULL;
+    for (struct bulk_lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
         bool has_room = pump_has_socket(lane->pump) && lane->bytes_in_flight < bulk->window &&
                         lane->posted - lane->retired < PUMP_DEPTH;
         if (has_room && (!best || lane->bytes_in_flight < best->bytes_in_flight))
@@ -213,7 +213,7 @@ static struct lane *emptiest_lane(struct bulk *bulk)
     return best;
 }
 
-static void post_chunk(struct tcp_channel *tcp, struct lane *lane, struct outbound *outbound)
+static void post_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, struct outbound *outbound)
 {
     struct bulk *bulk = tcp->bulk;
     uint64_t share = MAX(howmany(outbound->bytes, bulk->lane_count), CHUNK_WORTHWHILE);
@@ -231,9 +231,9 @@ static void post_chunk(struct tcp_channel *tcp, struct lane *lane, struct outbou
     if (!tcp_queue_frame(tcp, frame, 0))
         return;
     pump_queue(lane->pump, DIRECTION_OUT,
-               &(struct stretch){walk_of_outbound(outbound), outbound->posted, size, is_lent});
+               &(struct pump_chunk){walk_of_outbound(outbound), outbound->posted, size, is_lent});
     lane->sent[lane->posted++ % PUMP_DEPTH] =
-        (struct sent_chunk){outbound, monotonic_now(), size, is_lent};
+        (struct outgoing_chunk){outbound, monotonic_now(), size, is_lent};
     lane->bytes_in_flight += size;
     bulk->must_wake = true;
     large_writes_post(&tcp->large_writes, outbound, size);
@@ -243,7 +243,7 @@ void bulk_post(struct tcp_channel *tcp)
 {
     while (tcp->bulk && tcp_is_working(tcp)) {
         struct outbound *outbound = large_writes_next(&tcp->large_writes);
-        struct lane *lane = outbound ? emptiest_lane(tcp->bulk) : NULL;
+        struct bulk_lane *lane = outbound ? emptiest_lane(tcp->bulk) : NULL;
         if (!lane)
             return;
         post_chunk(tcp, lane, outbound);
@@ -265,7 +265,7 @@ void bulk_wake(struct tcp_channel *tcp)
         pump_wake(tcp->bulk->lanes[i].pump);
 }
 
-static bool on_chunk(struct tcp_channel *tcp, struct lane *lane, const struct frame *frame,
+static bool on_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, const struct frame *frame,
                      struct error *error)
 {
     if (frame->size == 0 || lane->announced - lane->reported == PUMP_DEPTH)
@@ -276,17 +276,18 @@ static bool on_chunk(struct tcp_channel *tcp, struct lane *lane, const struct fr
         content_admit(&tcp->channel, frame->index, frame->position, frame->size, error);
     if (!inbound)
         return false;
-    pump_queue(lane->pump, DIRECTION_IN,
-               &(struct stretch){{.layout = inbound->ranges}, frame->position, frame->size, false});
+    pump_queue(
+        lane->pump, DIRECTION_IN,
+        &(struct pump_chunk){{.layout = inbound->ranges}, frame->position, frame->size, false});
     lane->coming[lane->announced++ % PUMP_DEPTH] =
-        (struct coming_chunk){frame->index, frame->size, frame->is_lent};
+        (struct incoming_chunk){frame->index, frame->size, frame->is_lent};
     tcp->bulk->must_wake = true;
     return true;
 }
 
 bool bulk_on_frame(struct tcp_channel *tcp, const struct frame *frame, struct error *error)
 {
-    struct lane *lane = find_lane(tcp, frame->lane, error);
+    struct bulk_lane *lane = find_lane(tcp, frame->lane, error);
     if (!lane)
         return false;
     /* The threads are woken, and answers sent, once for all the frames of this read. */
@@ -294,7 +295,7 @@ bool bulk_on_frame(struct tcp_channel *tcp, const struct frame *frame, struct er
     if (frame->type == FRAME_CHUNK)
         return on_chunk(tcp, lane, frame, error);
     if (frame->type == FRAME_READ && lane->read_by_peer < lane->posted) {
-        /* At once, so that `written` comes before a message that follows from this read. */
+        /* Report `written` now: the reader's SETTLE may be the next frame. */
         lane->read_by_peer++;
         serve_lane(tcp, lane);
         tcp_report_written(tcp);

@@ -44,7 +44,7 @@ static bool start_frame(struct tcp_channel *tcp, struct frame *frame, struct err
 
 static void read_body(struct tcp_channel *tcp, struct bytes *input)
 {
-    struct reading *reading = &tcp->reading;
+    struct frame_reading *reading = &tcp->reading;
     const struct frame *frame = &reading->frame;
     struct bytes part = take(input, frame->size - reading->body_done);
     if (frame->type == FRAME_CONTENT)
@@ -67,7 +67,7 @@ static void read_body(struct tcp_channel *tcp, struct bytes *input)
 
 static bool read_frames(struct tcp_channel *tcp, struct bytes input, struct error *error)
 {
-    struct reading *reading = &tcp->reading;
+    struct frame_reading *reading = &tcp->reading;
     while (input.size && tcp_is_working(tcp)) {
         if (reading->header_filled < sizeof(struct frame)) {
             struct bytes part = take(&input, sizeof(struct frame) - reading->header_filled);

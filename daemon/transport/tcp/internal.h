@@ -10,7 +10,7 @@
 struct bulk;
 
 /* The frame that is being read. */
-struct reading {
+struct frame_reading {
     struct frame frame;
     size_t header_filled;
     uint32_t body_done;
@@ -29,7 +29,7 @@ struct tcp_channel {
     struct event *read_on; /* for what TLS holds when a turn's budget is spent */
     struct event *writable;
     struct event *turn; /* for the events that a call may not raise itself */
-    struct reading reading;
+    struct frame_reading reading;
     struct byte_queue output;
     size_t open_messages; /* the size of the FRAME_MESSAGES that ends `output`, if it may grow */
     bool is_blocked;      /* `writable` is awaited */
@@ -78,10 +78,10 @@ bool bulk_add_lane(struct tcp_channel *tcp, unsigned number, struct tcp_socket *
 /* Hands chunks to the lanes that have room, and queues their frames. */
 void bulk_post(struct tcp_channel *tcp);
 
-/* For each small tensor, in either direction. */
+/* Call it for each small tensor, in either direction: the bulk threads then yield their CPUs. */
 void bulk_make_way(struct tcp_channel *tcp);
 
-/* Lets the threads see what they were given. */
+/* Wakes the threads that have new chunks. */
 void bulk_wake(struct tcp_channel *tcp);
 
 /* FRAME_CHUNK, FRAME_READ or FRAME_INTACT. */

@@ -1,7 +1,7 @@
 #include "daemon/transport/tcp/pump.h"
 
 #include "daemon/transport/content.h"
-#include "daemon/transport/tcp/conduit.h"
+#include "daemon/transport/tcp/splice_pipe.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -18,10 +18,10 @@
 
 /* The most that one step moves, which bounds the wait of the other direction and of a stop. */
 #define STEP_MAX MIB
-/* While small tensors are moving too, it takes short steps and offers its CPU after each. That
- * costs a quarter of the bandwidth, so it ends soon after they do. */
-#define GENTLE_STEP (256 * KIB)
-#define GENTLE_STEPS 8
+/* While small tensors are moving too, the thread takes short steps and yields its CPU after each.
+ * That costs a quarter of the bandwidth, so it lasts only this many steps after the last one. */
+#define YIELDING_STEP_MAX (256 * KIB)
+#define YIELDING_STEPS 8
 /* A lent piece this large gets a system call of its own. */
 #define LARGE_PIECE (128 * KIB)
 /* Pieces that are smaller than this, on average, are cheaper to copy than to lend. */
@@ -29,8 +29,8 @@
 /* So that the loop and the clients get a CPU first, and small tensors do not wait for bulk. */
 #define NICENESS 5
 
-struct flow {
-    struct stretch ring[PUMP_DEPTH];
+struct chunk_queue {
+    struct pump_chunk ring[PUMP_DEPTH];
     uint64_t queued;
     uint64_t finished;
 };
@@ -41,11 +41,11 @@ struct pump {
     int wake_fd;
     pthread_t thread;
     bool has_thread;
-    atomic_bool has_company;
+    atomic_bool saw_small_tensor;
 
-    /* Over everything below. A stretch that is queued and unfinished is the thread's own. */
+    /* Guards the fields below. Only the thread touches a chunk that is queued and unfinished. */
     pthread_mutex_t lock;
-    struct flow flows[2];
+    struct chunk_queue queues[2];
     uint64_t awaited_out;
     bool is_asleep;
     bool has_news;
@@ -54,35 +54,35 @@ struct pump {
     struct error failure;
 };
 
-/* What the thread knows without the lock. */
-struct shift {
-    struct stretch *current[2];
-    struct conduit conduit;
+/* Private to the thread, so it needs no lock. */
+struct thread_state {
+    struct pump_chunk *current[2];
+    struct splice_pipe pipe;
     struct error error;
-    unsigned gentle_steps;
+    unsigned yielding_steps;
 };
 
-static uint64_t step_size(const struct shift *shift)
+static uint64_t step_size(const struct thread_state *state)
 {
-    return shift->gentle_steps ? GENTLE_STEP : STEP_MAX;
+    return state->yielding_steps ? YIELDING_STEP_MAX : STEP_MAX;
 }
 
-struct parts {
+struct io_vector {
     size_t count;
     uint64_t bytes;
     struct piece first;
     struct iovec items[IOV_MAX];
 };
 
-/* The next step's worth of the stretch, in which a large lent piece stands alone. */
-static void list_parts(struct stretch *stretch, uint64_t limit, struct parts *parts)
+/* The next step's worth of the chunk, in which a large lent piece stands alone. */
+static void list_parts(struct pump_chunk *chunk, uint64_t limit, struct io_vector *parts)
 {
-    uint64_t size = MIN(stretch->size, limit);
+    uint64_t size = MIN(chunk->size, limit);
     parts->count = parts->bytes = 0;
     while (parts->bytes < size && parts->count < IOV_MAX) {
         struct piece piece =
-            range_walk_at(&stretch->walk, stretch->position + parts->bytes, size - parts->bytes);
-        bool stands_alone = stretch->is_lent && piece.length >= LARGE_PIECE;
+            range_walk_at(&chunk->walk, chunk->position + parts->bytes, size - parts->bytes);
+        bool stands_alone = chunk->is_lent && piece.length >= LARGE_PIECE;
         if (parts->count == 0)
             parts->first = piece;
         else if (stands_alone)
@@ -94,57 +94,57 @@ static void list_parts(struct stretch *stretch, uint64_t limit, struct parts *pa
     }
 }
 
-static ssize_t send_some(struct pump *pump, struct shift *shift, struct stretch *stretch)
+static ssize_t send_some(struct pump *pump, struct thread_state *state, struct pump_chunk *chunk)
 {
-    if (shift->conduit.held)
-        return conduit_drain(&shift->conduit, pump->socket, &shift->error);
-    struct parts parts;
-    list_parts(stretch, step_size(shift), &parts);
-    if (stretch->is_lent && parts.count == 1) {
+    if (state->pipe.held)
+        return splice_pipe_drain(&state->pipe, pump->socket, &state->error);
+    struct io_vector parts;
+    list_parts(chunk, step_size(state), &parts);
+    if (chunk->is_lent && parts.count == 1) {
         const struct memory *memory = parts.first.memory;
         return tcp_socket_lend(pump->socket, memory->fd, parts.first.offset, parts.bytes,
-                               &shift->error);
+                               &state->error);
     }
-    if (stretch->is_lent && parts.bytes >= parts.count * SMALL_PIECE &&
-        conduit_fill(&shift->conduit, parts.items, parts.count))
-        return conduit_drain(&shift->conduit, pump->socket, &shift->error);
-    return tcp_socket_write(pump->socket, parts.items, parts.count, &shift->error);
+    if (chunk->is_lent && parts.bytes >= parts.count * SMALL_PIECE &&
+        splice_pipe_fill(&state->pipe, parts.items, parts.count))
+        return splice_pipe_drain(&state->pipe, pump->socket, &state->error);
+    return tcp_socket_write(pump->socket, parts.items, parts.count, &state->error);
 }
 
-static ssize_t receive_some(struct pump *pump, struct shift *shift, struct stretch *stretch)
+static ssize_t receive_some(struct pump *pump, struct thread_state *state, struct pump_chunk *chunk)
 {
-    struct parts parts;
-    list_parts(stretch, step_size(shift), &parts);
-    return tcp_socket_read(pump->socket, parts.items, parts.count, &shift->error);
+    struct io_vector parts;
+    list_parts(chunk, step_size(state), &parts);
+    return tcp_socket_read(pump->socket, parts.items, parts.count, &state->error);
 }
 
-static ssize_t step(struct pump *pump, struct shift *shift, enum direction direction)
+static ssize_t step(struct pump *pump, struct thread_state *state, enum direction direction)
 {
-    struct stretch *stretch = shift->current[direction];
-    if (!stretch)
+    struct pump_chunk *chunk = state->current[direction];
+    if (!chunk)
         return 0;
-    ssize_t moved = direction == DIRECTION_OUT ? send_some(pump, shift, stretch)
-                                               : receive_some(pump, shift, stretch);
+    ssize_t moved = direction == DIRECTION_OUT ? send_some(pump, state, chunk)
+                                               : receive_some(pump, state, chunk);
     if (moved > 0) {
-        stretch->position += (uint64_t)moved;
-        stretch->size -= (uint64_t)moved;
+        chunk->position += (uint64_t)moved;
+        chunk->size -= (uint64_t)moved;
     }
     return moved;
 }
 
-/* Hands in what is finished and takes what is next. False once the pump is stopping. */
-static bool take_stock(struct pump *pump, struct shift *shift, bool wants_sleep)
+/* Counts the finished chunks and takes the next ones. False once the pump is stopping. */
+static bool advance_queues(struct pump *pump, struct thread_state *state, bool wants_sleep)
 {
     bool must_notify = false;
     pthread_mutex_lock(&pump->lock);
     for (enum direction direction = DIRECTION_OUT; direction <= DIRECTION_IN; direction++) {
-        struct flow *flow = &pump->flows[direction];
-        if (shift->current[direction] && shift->current[direction]->size == 0) {
-            flow->finished++;
-            must_notify |= direction == DIRECTION_IN || flow->finished <= pump->awaited_out;
+        struct chunk_queue *queue = &pump->queues[direction];
+        if (state->current[direction] && state->current[direction]->size == 0) {
+            queue->finished++;
+            must_notify |= direction == DIRECTION_IN || queue->finished <= pump->awaited_out;
         }
-        shift->current[direction] =
-            flow->finished < flow->queued ? &flow->ring[flow->finished % PUMP_DEPTH] : NULL;
+        state->current[direction] =
+            queue->finished < queue->queued ? &queue->ring[queue->finished % PUMP_DEPTH] : NULL;
     }
     pump->is_asleep = wants_sleep;
     bool goes_on = !pump->is_stopping;
@@ -154,10 +154,10 @@ static bool take_stock(struct pump *pump, struct shift *shift, bool wants_sleep)
     return goes_on;
 }
 
-static void wait_for_work(struct pump *pump, const struct shift *shift)
+static void wait_for_work(struct pump *pump, const struct thread_state *state)
 {
-    short events = (short)((shift->current[DIRECTION_OUT] ? POLLOUT : 0) |
-                           (shift->current[DIRECTION_IN] ? POLLIN : 0));
+    short events = (short)((state->current[DIRECTION_OUT] ? POLLOUT : 0) |
+                           (state->current[DIRECTION_IN] ? POLLIN : 0));
     struct pollfd watched[] = {
         {.fd = pump->wake_fd, .events = POLLIN},
         {.fd = events ? pump->socket->fd : -1, .events = events},
@@ -175,12 +175,12 @@ static void give_up(struct pump *pump, const struct error *error)
     eventfd_write(pump->notify_fd, 1);
 }
 
-static void make_way(struct pump *pump, struct shift *shift)
+static void yield_to_small_tensors(struct pump *pump, struct thread_state *state)
 {
-    if (atomic_exchange_explicit(&pump->has_company, false, memory_order_relaxed))
-        shift->gentle_steps = GENTLE_STEPS;
-    if (shift->gentle_steps) {
-        shift->gentle_steps--;
+    if (atomic_exchange_explicit(&pump->saw_small_tensor, false, memory_order_relaxed))
+        state->yielding_steps = YIELDING_STEPS;
+    if (state->yielding_steps) {
+        state->yielding_steps--;
         sched_yield();
     }
 }
@@ -192,28 +192,28 @@ static void *run(void *argument)
     id_t self = (id_t)gettid();
     setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
 
-    struct shift shift = {0};
+    struct thread_state state = {0};
     bool is_stuck = false;
     while (true) {
-        const struct stretch *was_reading = shift.current[DIRECTION_IN];
-        if (!take_stock(pump, &shift, is_stuck))
+        const struct pump_chunk *was_reading = state.current[DIRECTION_IN];
+        if (!advance_queues(pump, &state, is_stuck))
             break;
-        if (!shift.current[DIRECTION_OUT])
-            conduit_close(&shift.conduit);
+        if (!state.current[DIRECTION_OUT])
+            splice_pipe_close(&state.pipe);
         /* TLS may already hold the start of a new chunk, which poll would not show. */
-        if (is_stuck && was_reading == shift.current[DIRECTION_IN])
-            wait_for_work(pump, &shift);
-        ssize_t sent = step(pump, &shift, DIRECTION_OUT);
-        ssize_t received = sent < 0 ? -1 : step(pump, &shift, DIRECTION_IN);
+        if (is_stuck && was_reading == state.current[DIRECTION_IN])
+            wait_for_work(pump, &state);
+        ssize_t sent = step(pump, &state, DIRECTION_OUT);
+        ssize_t received = sent < 0 ? -1 : step(pump, &state, DIRECTION_IN);
         if (received < 0) {
-            give_up(pump, &shift.error);
+            give_up(pump, &state.error);
             break;
         }
         is_stuck = sent == 0 && received == 0;
         if (!is_stuck)
-            make_way(pump, &shift);
+            yield_to_small_tensors(pump, &state);
     }
-    conduit_close(&shift.conduit);
+    splice_pipe_close(&state.pipe);
     return NULL;
 }
 
@@ -228,7 +228,7 @@ struct pump *pump_new(int notify_fd)
     return pump;
 }
 
-/* Returns 0 or an errno. The thread takes no signal, which also stills sendfile's SIGPIPE. */
+/* Returns 0 or an errno. The thread takes no signal, so sendfile's SIGPIPE does no harm. */
 static int start_thread(struct pump *pump)
 {
     pthread_attr_t attributes;
@@ -259,19 +259,19 @@ bool pump_has_socket(const struct pump *pump)
     return pump->socket != NULL;
 }
 
-void pump_queue(struct pump *pump, enum direction direction, const struct stretch *stretch)
+void pump_queue(struct pump *pump, enum direction direction, const struct pump_chunk *chunk)
 {
-    struct flow *flow = &pump->flows[direction];
+    struct chunk_queue *queue = &pump->queues[direction];
     pthread_mutex_lock(&pump->lock);
-    AUDIT(flow->queued - flow->finished < PUMP_DEPTH && stretch->size > 0);
-    pump->has_news |= flow->queued == flow->finished;
-    flow->ring[flow->queued++ % PUMP_DEPTH] = *stretch;
+    AUDIT(queue->queued - queue->finished < PUMP_DEPTH && chunk->size > 0);
+    pump->has_news |= queue->queued == queue->finished;
+    queue->ring[queue->queued++ % PUMP_DEPTH] = *chunk;
     pthread_mutex_unlock(&pump->lock);
 }
 
 void pump_be_gentle(struct pump *pump)
 {
-    atomic_store_explicit(&pump->has_company, true, memory_order_relaxed);
+    atomic_store_explicit(&pump->saw_small_tensor, true, memory_order_relaxed);
 }
 
 void pump_wake(struct pump *pump)
@@ -290,7 +290,7 @@ bool pump_poll(struct pump *pump, uint64_t awaited_out, struct pump_progress *pr
     pthread_mutex_lock(&pump->lock);
     pump->awaited_out = awaited_out;
     *progress = (struct pump_progress){
-        .finished = {pump->flows[DIRECTION_OUT].finished, pump->flows[DIRECTION_IN].finished},
+        .finished = {pump->queues[DIRECTION_OUT].finished, pump->queues[DIRECTION_IN].finished},
     };
     bool has_failed = pump->has_failed;
     if (has_failed)

@@ -15,7 +15,7 @@ enum direction {
 };
 
 /* The caller keeps the lists and their memory until the chunk is finished or the pump freed. */
-struct stretch {
+struct pump_chunk {
     struct range_walk walk;
     uint64_t position;
     uint64_t size;
@@ -38,10 +38,10 @@ bool pump_start(struct pump *pump, struct tcp_socket *socket, struct error *erro
 bool pump_has_socket(const struct pump *pump);
 
 /* The thread may not notice until pump_wake. */
-void pump_queue(struct pump *pump, enum direction direction, const struct stretch *stretch);
+void pump_queue(struct pump *pump, enum direction direction, const struct pump_chunk *chunk);
 void pump_wake(struct pump *pump);
 
-/* Tells it that a small tensor is moving, which should not have to wait for a CPU. */
+/* Tells the thread that a small tensor is moving, which should not have to wait for a CPU. */
 void pump_be_gentle(struct pump *pump);
 
 /* False if the pump has failed. While fewer than `awaited_out` chunks have gone out, those raise

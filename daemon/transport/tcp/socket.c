@@ -13,7 +13,7 @@
 
 #define RECORD_SIZE ((size_t)SSL3_RT_MAX_PLAIN_LENGTH)
 
-/* The kernel's patience also runs while a healthy reader waits for a CPU, so it is never short. */
+/* The least TCP_USER_TIMEOUT, which also runs while a healthy reader waits for a CPU. */
 #define STALL_LIMIT_MIN (10 * SECOND)
 
 static bool must_wait(int errno_value)
@@ -183,7 +183,7 @@ static ssize_t read_tls(struct tcp_socket *socket, const struct iovec *parts, si
     size_t done = 0;
     for (const struct iovec *part = parts; part < parts + count; part++) {
         for (size_t filled = 0, got; filled < part->iov_len; filled += got, done += got) {
-            /* With nothing left over, one more try would most likely be a wasted system call. */
+            /* Once TLS has no bytes buffered, another read would most likely find none. */
             if (done && !tcp_socket_has_unread(socket))
                 return (ssize_t)done;
             if (!SSL_read_ex(socket->tls, (uint8_t *)part->iov_base + filled,

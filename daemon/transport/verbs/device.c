@@ -81,7 +81,8 @@ static void on_async_event(evutil_socket_t fd, short what, void *argument)
             lose(device);
         return;
     }
-    /* Once acknowledged, the queue may be destroyed by a worker. Its client is freed only here. */
+    /* Find the client first: once the event is acknowledged, a worker may destroy the queue. The
+     * client stays, since only the loop frees it. */
     struct device_client *client = client_at_fault(&event);
     ibv_ack_async_event(&event);
 

@@ -124,7 +124,7 @@ uint32_t lane_room(const struct lane *lane);
 size_t lane_stage_messages(struct lane *lane, struct bytes stream);
 
 /* Contiguous at both ends, and under one key at each. */
-struct segment {
+struct write_segment {
     const uint8_t *pointer; /* the source, if the daemon can read it; otherwise NULL */
     uint64_t source;
     uint64_t target;
@@ -141,14 +141,15 @@ struct chunk {
     bool holds_source; /* then `retired` follows */
 };
 
-void lane_stage_segment(struct lane *lane, struct chunk *chunk, const struct segment *segment);
-void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct segment *segment);
+void lane_stage_segment(struct lane *lane, struct chunk *chunk,
+                        const struct write_segment *segment);
+void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct write_segment *segment);
 
 /* Posts what is staged, and the ACKs that are owed. */
 void lane_post(struct lane *lane);
 
-/* For a timer. Fails the lane once `patience` calls in a row have seen it wait in vain. False when
- * it waits for nothing. */
+/* For a timer. Fails the lane once `patience` calls in a row have found a completion or an ACK
+ * overdue. False when none is awaited. */
 bool lane_check_progress(struct lane *lane, unsigned patience);
 
 /* Between lane.c and the files that send and receive. */

@@ -38,13 +38,13 @@ static void on_probe(struct lane *lane, uint32_t size)
 static void on_ack(struct lane *lane)
 {
     lane->checks_without_ack = 0;
-    /* Before the credit is used, since that can bring the next ACK. */
+    /* Post receives before the credit is used, since using it can bring the next ACK. */
     lane_post_receives(lane);
     if (!credits_return(&lane->credits))
         lane_fail(lane, "the peer sent an ACK for nothing");
 }
 
-/* After the handler, because the ACK lets the peer overwrite what it was reading. */
+/* Call it after the handler, because the ACK lets the peer overwrite what the handler reads. */
 static void count_write(struct lane *lane, uint32_t slots)
 {
     lane->writes_received++;

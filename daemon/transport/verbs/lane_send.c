@@ -42,12 +42,12 @@ static void ring_doorbell(struct lane *lane)
         lane_fail(lane, "cannot post a write: %s", strerror(failure));
 }
 
-static bool goes_inline(const struct lane *lane, const struct segment *segment)
+static bool goes_inline(const struct lane *lane, const struct write_segment *segment)
 {
     return !segment->length || (segment->pointer && segment->length <= lane->pair.inline_size);
 }
 
-static struct ibv_send_wr *stage(struct lane *lane, const struct segment *segment)
+static struct ibv_send_wr *stage(struct lane *lane, const struct write_segment *segment)
 {
     AUDIT(free_sends(lane) > 0);
     AUDIT(segment->length <= MIN(lane->local.rail->max_message, lane->remote.rail->max_message));
@@ -73,7 +73,7 @@ static struct ibv_send_wr *stage(struct lane *lane, const struct segment *segmen
     return request;
 }
 
-static void stage_with_immediate(struct lane *lane, const struct segment *segment,
+static void stage_with_immediate(struct lane *lane, const struct write_segment *segment,
                                  uint32_t immediate)
 {
     struct ibv_send_wr *request = stage(lane, segment);
@@ -81,9 +81,10 @@ static void stage_with_immediate(struct lane *lane, const struct segment *segmen
     request->imm_data = immediate; /* in host order, as TensorFlow sends it */
 }
 
-static struct segment between_areas(const struct lane *lane, size_t from, size_t to, size_t length)
+static struct write_segment between_areas(const struct lane *lane, size_t from, size_t to,
+                                          size_t length)
 {
-    return (struct segment){
+    return (struct write_segment){
         .pointer = lane->pair.area + from,
         .source = from,
         .target = to,
@@ -93,7 +94,7 @@ static struct segment between_areas(const struct lane *lane, size_t from, size_t
     };
 }
 
-static struct segment nothing(const struct lane *lane)
+static struct write_segment nothing(const struct lane *lane)
 {
     return between_areas(lane, 0, 0, 0);
 }
@@ -107,9 +108,9 @@ static void take_credit(struct lane *lane, uint32_t slots)
 void lane_probe(struct lane *lane)
 {
     size_t ring = offsetof(struct lane_area, ring);
-    struct segment probe =
+    struct write_segment probe =
         between_areas(lane, ring, ring, (size_t)LANE_PROBE_PACKETS * lane->pair.mtu);
-    /* No ACK can be due yet, so it uses a receive that is set aside for one. */
+    /* No ACK can be due yet, so the probe uses a receive that is set aside for ACKs. */
     stage_with_immediate(lane, &probe, WIRE_IMMEDIATE_MESSAGE);
     signal_last(lane);
     ring_doorbell(lane);
@@ -124,8 +125,9 @@ size_t lane_stage_messages(struct lane *lane, struct bytes stream)
     /* The copy mirrors the peer's ring, so the ACK that frees a slot there frees it here. */
     size_t offset = (size_t)lane->next_slot_out * RING_SLOT_SIZE;
     memcpy(lane_area(lane)->ring_out + offset, stream.data, size);
-    struct segment segment = between_areas(lane, offsetof(struct lane_area, ring_out) + offset,
-                                           offsetof(struct lane_area, ring) + offset, size);
+    struct write_segment segment =
+        between_areas(lane, offsetof(struct lane_area, ring_out) + offset,
+                      offsetof(struct lane_area, ring) + offset, size);
     stage_with_immediate(lane, &segment, WIRE_IMMEDIATE_MESSAGE);
     slots = (uint32_t)howmany(size, RING_SLOT_SIZE);
     take_credit(lane, slots);
@@ -134,13 +136,13 @@ size_t lane_stage_messages(struct lane *lane, struct bytes stream)
 }
 
 static void add_to_chunk(const struct lane *lane, struct chunk *chunk,
-                         const struct segment *segment)
+                         const struct write_segment *segment)
 {
     chunk->bytes += segment->length;
     chunk->holds_source |= !goes_inline(lane, segment);
 }
 
-void lane_stage_segment(struct lane *lane, struct chunk *chunk, const struct segment *segment)
+void lane_stage_segment(struct lane *lane, struct chunk *chunk, const struct write_segment *segment)
 {
     stage(lane, segment);
     add_to_chunk(lane, chunk, segment);
@@ -151,18 +153,18 @@ static void stage_tally(struct lane *lane, uint32_t bytes)
     size_t number = lane->writes_sent % (LANE_RECEIVES_MAX + 1);
     size_t offset = number * sizeof(bytes);
     lane_area(lane)->tallies_out[number] = bytes;
-    struct segment tally =
+    struct write_segment tally =
         between_areas(lane, offsetof(struct lane_area, tallies_out) + offset,
                       offsetof(struct lane_area, tallies) + offset, sizeof(bytes));
     stage(lane, &tally);
 }
 
-void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct segment *segment)
+void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct write_segment *segment)
 {
     if (chunk->bytes)
         stage_tally(lane, chunk->bytes);
     /* The key of an empty write may be anything, but it might as well be a good one. */
-    struct segment last = segment->length ? *segment : nothing(lane);
+    struct write_segment last = segment->length ? *segment : nothing(lane);
     stage_with_immediate(lane, &last, chunk->index);
     take_credit(lane, 0);
     add_to_chunk(lane, chunk, segment);
@@ -181,7 +183,7 @@ void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct segmen
 void lane_post(struct lane *lane)
 {
     for (; lane->acks_owed && lane_is_live(lane) && free_sends(lane); lane->acks_owed--) {
-        struct segment empty = nothing(lane);
+        struct write_segment empty = nothing(lane);
         stage_with_immediate(lane, &empty, WIRE_IMMEDIATE_ACK);
     }
     ring_doorbell(lane);
@@ -204,13 +206,13 @@ void lane_retire(struct lane *lane, uint64_t number)
 
 bool lane_check_progress(struct lane *lane, unsigned patience)
 {
-    /* If it is this daemon that was held up, the answer is waiting. */
+    /* Poll first: if this daemon was the one held up, the completion is already there. */
     lane_poll(lane);
     if (lane->state != LANE_READY)
         return false;
     bool sending = lane->last_staged > lane->last_retired;
     if (sending && lane->last_signalled == lane->last_retired) {
-        struct segment empty = nothing(lane);
+        struct write_segment empty = nothing(lane);
         stage(lane, &empty);
         signal_last(lane);
         ring_doorbell(lane);

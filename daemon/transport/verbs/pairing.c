@@ -1,7 +1,7 @@
 #include "daemon/transport/verbs/pairing.h"
 
 /* How many paths each rail is in. */
-struct load {
+struct rail_load {
     unsigned leader[RAILS_MAX];
     unsigned follower[RAILS_MAX];
 };
@@ -24,7 +24,7 @@ void pairing_init(struct pairing *pairing, const struct offer *leader, const str
     }
 }
 
-static void add_load(struct load *load, struct path path)
+static void add_load(struct rail_load *load, struct path path)
 {
     load->leader[path.leader_rail]++;
     load->follower[path.follower_rail]++;
@@ -32,7 +32,7 @@ static void add_load(struct load *load, struct path path)
 
 /* Among the paths in those states that bring in a rail: the least loaded, and then the likeliest.
  */
-static const struct path *best_addition(const struct pairing *pairing, const struct load *load,
+static const struct path *best_addition(const struct pairing *pairing, const struct rail_load *load,
                                         enum path_state from, enum path_state to)
 {
     const struct candidate *best = NULL;
@@ -57,7 +57,7 @@ static const struct path *best_addition(const struct pairing *pairing, const str
 size_t pairing_choose(const struct pairing *pairing, enum path_state state,
                       struct path chosen[PATHS_MAX])
 {
-    struct load load = {0};
+    struct rail_load load = {0};
     size_t count = 0;
     for (const struct path *path; (path = best_addition(pairing, &load, state, PATH_PROVEN));) {
         chosen[count++] = *path;
@@ -68,7 +68,7 @@ size_t pairing_choose(const struct pairing *pairing, enum path_state state,
 
 static const struct path *useful_up_to(const struct pairing *pairing, enum path_state state)
 {
-    struct load load = {0};
+    struct rail_load load = {0};
     for (size_t i = 0; i < pairing->leader_count; i++)
         for (size_t j = 0; j < pairing->follower_count; j++)
             if (pairing->candidates[i][j].state == PATH_PROVEN)

@@ -7,7 +7,8 @@
 
 /* Content up to this size goes on the ordered lane, so it needs only that lane's rail. */
 #define SMALL_CONTENT (16 * KIB)
-/* For a segment that is not a chunk's last: itself, the tally and the last. */
+/* The send entries that must be free to stage a segment that is not a chunk's last: one for it, one
+ * for the chunk's tally and one for the last segment. */
 #define SENDS_TO_GO_ON 3
 /* A small tensor queues behind the bulk that is on the wire, and another tends to follow it. So for
  * this many chunks after one, chunks and windows are smaller by this factor. */
@@ -242,18 +243,18 @@ void payload_stop_write(struct outbound *outbound)
         stop_posting(write);
 }
 
-static struct segment next_segment(struct write *write, const struct lane *lane, uint64_t position,
-                                   uint64_t limit)
+static struct write_segment next_segment(struct write *write, const struct lane *lane,
+                                         uint64_t position, uint64_t limit)
 {
     if (!limit)
-        return (struct segment){0};
+        return (struct write_segment){0};
     struct piece source = range_walk_at(&write->source, position, limit);
     const struct memory *memory = source.memory;
     const struct pin *pin = pin_find(memory, lane->pair.device);
     uint64_t part = source.offset / pin->part_size;
     limit = MIN(source.length, (part + 1) * pin->part_size - source.offset);
     struct target_piece target = target_at(&write->target, position, limit, lane->peer_key);
-    return (struct segment){
+    return (struct write_segment){
         .pointer = memory->kind == MEMORY_MEMFD ? memory->base + source.offset : NULL,
         .source = source.offset,
         .target = target.address,
@@ -288,7 +289,8 @@ static void stage_chunk(struct write *write, struct lane *lane)
     uint64_t size = next_chunk_size(write, lane);
     for (;;) {
         uint64_t left = size - chunk.bytes;
-        struct segment segment = next_segment(write, lane, outbound->posted + chunk.bytes, left);
+        struct write_segment segment =
+            next_segment(write, lane, outbound->posted + chunk.bytes, left);
         if (segment.length == left || lane_room(lane) < SENDS_TO_GO_ON) {
             lane_stage_last(lane, &chunk, &segment);
             break;

@@ -91,7 +91,7 @@ void pins_release_device(struct device *device)
 {
     struct pin *pin;
     struct pin *next;
-    /* A worker has the others: it is making them, or undoing them with their region. */
+    /* Skip the pins that a worker is making, or is undoing along with their region. */
     LIST_FOREACH_SAFE (pin, &device->pins, of_device, next)
         if (!pin->pending && pin->memory->references)
             release(pin);

@@ -3,7 +3,8 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-/* Credits leave no write without a receive. Test builds prove it by not retrying one. */
+/* Credits ensure that every write finds a posted receive. Test builds prove it by never retrying.
+ */
 #ifdef TENSORD_AUDIT
 #define RNR_RETRIES 0
 #else
@@ -112,7 +113,7 @@ bool queue_pair_connect(struct queue_pair *pair, struct error *error)
 void queue_pair_destroy(struct queue_pair *pair)
 {
     if (pair->verbs) {
-        /* This alone stops it, should the destroying fail. */
+        /* The error state stops all transfers, even if the destroy call fails. */
         ibv_modify_qp(pair->verbs, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
         ibv_destroy_qp(pair->verbs);
     }

@@ -14,7 +14,7 @@
 #define CHOSEN_CHUNK_MIN (128 * KIB)
 #define CHOSEN_CHUNK_MAX MIB
 
-/* Later is better. Only addresses of one kind can talk to each other. */
+/* In rising order of preference. Only addresses of one kind can talk to each other. */
 enum address_kind {
     ADDRESS_NONE,
     ADDRESS_ROCE_V1,

@@ -66,13 +66,13 @@ static void start_watchdog(struct rdma_channel *channel)
 {
     if (channel->watching || channel->state != CHANNEL_READY)
         return;
-    /* The first check may only ask for a completion. */
+    /* One period more than the checks, since the first may only request a completion. */
     struct timeval period =
         timeval_of(channel->context->settings->timeouts.peer / (WATCHDOG_CHECKS + 1));
     channel->watching = event_add(channel->watchdog, &period) == 0;
 }
 
-/* It runs only while something is unconfirmed, so an idle channel never wakes. */
+/* The watchdog runs only while a write is unconfirmed, so an idle channel never wakes. */
 static void check_progress(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd, (void)what;
@@ -103,7 +103,7 @@ void channel_pump(struct rdma_channel *channel)
     if (channel->state != CHANNEL_READY)
         return;
     uint64_t doorbells = channel->context->counters.doorbells;
-    /* In turns, so that neither starves the other of credit. */
+    /* Messages and small tensors alternate, so that neither uses up all the credit. */
     for (bool staged = true; staged;) {
         staged = stage_messages(channel);
         staged |= payload_stage_small(channel);

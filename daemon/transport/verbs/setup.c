@@ -20,7 +20,7 @@
  * kernel may take a second to find a neighbour, and some devices never give up on a probe. */
 #define WAIT_FOR_MORE_RAILS (2 * SECOND)
 
-struct attempt {
+struct path_attempt {
     struct lane *lane;
     struct path path;
     struct lane_end remote; /* the follower keeps it here until its lane is open */
@@ -35,15 +35,16 @@ struct setup {
     struct device *devices[RAILS_MAX];
     struct event *timer;
     int64_t tick;
-    int64_t elapsed; /* in whole ticks, so that time for which this daemon was stopped is free */
+    int64_t
+        elapsed; /* in whole ticks, so that time for which this daemon was frozen does not count */
     int64_t limit;
     int64_t settle_at; /* for fewer rails than there are */
 
     struct pairing pairing;
     bool tries_all_paths;
     struct error first_failure;
-    struct attempt bulk[RAILS_MAX][RAILS_MAX];
-    struct attempt ordered;
+    struct path_attempt bulk[RAILS_MAX][RAILS_MAX];
+    struct path_attempt ordered;
     struct path chosen[PATHS_MAX];
     size_t chosen_count;
 };
@@ -69,7 +70,7 @@ static void give_up(struct setup *setup, const char *why)
     channel_fail(setup->channel, &error);
 }
 
-static struct attempt *bulk_attempt(struct setup *setup, struct path path)
+static struct path_attempt *bulk_attempt(struct setup *setup, struct path path)
 {
     return &setup->bulk[path.leader_rail][path.follower_rail];
 }
@@ -86,7 +87,7 @@ static struct endpoint endpoint_of(const struct rail *rails, struct path path, b
         rail, &rail->addresses[leader ? path.leader_address : path.follower_address]};
 }
 
-static struct attempt *attempt_of(struct setup *setup, const struct lane *lane)
+static struct path_attempt *attempt_of(struct setup *setup, const struct lane *lane)
 {
     if (lane->ordered)
         return &setup->ordered;
@@ -95,7 +96,7 @@ static struct attempt *attempt_of(struct setup *setup, const struct lane *lane)
     return setup->leads ? &setup->bulk[own][peer] : &setup->bulk[peer][own];
 }
 
-static void open_lane(struct setup *setup, struct attempt *attempt, struct path path)
+static void open_lane(struct setup *setup, struct path_attempt *attempt, struct path path)
 {
     struct rdma_channel *channel = setup->channel;
     attempt->path = path;
@@ -109,7 +110,7 @@ static void open_lane(struct setup *setup, struct attempt *attempt, struct path 
         give_up(setup, "out of memory");
 }
 
-static void close_lane(struct attempt *attempt)
+static void close_lane(struct path_attempt *attempt)
 {
     if (attempt->lane)
         lane_close(attempt->lane);
@@ -191,7 +192,7 @@ static bool is_chosen(const struct setup *setup, struct path path)
     return false;
 }
 
-static void send_end(struct setup *setup, const struct attempt *attempt, const char *refusal)
+static void send_end(struct setup *setup, const struct path_attempt *attempt, const char *refusal)
 {
     struct setup_message message = {
         .kind = SETUP_LANE, .path = attempt->path, .ordered = attempt == &setup->ordered};
@@ -208,7 +209,7 @@ static void send_end(struct setup *setup, const struct attempt *attempt, const c
 
 void setup_on_lane_failed(struct setup *setup, struct lane *lane, const struct error *error)
 {
-    struct attempt *attempt = attempt_of(setup, lane);
+    struct path_attempt *attempt = attempt_of(setup, lane);
     if (lane->ordered || is_chosen(setup, attempt->path)) {
         channel_fail(setup->channel, error);
         return;
@@ -227,7 +228,7 @@ void setup_on_lane_failed(struct setup *setup, struct lane *lane, const struct e
 
 void setup_on_opened(struct setup *setup, struct lane *lane)
 {
-    struct attempt *attempt = attempt_of(setup, lane);
+    struct path_attempt *attempt = attempt_of(setup, lane);
     if (setup->leads)
         send_end(setup, attempt, NULL);
     else
@@ -265,7 +266,7 @@ static void hand_over(struct setup *setup)
     uint8_t own[RAILS_MAX] = {0};
     uint8_t peer[RAILS_MAX] = {0};
     for (size_t i = 0; i < setup->chosen_count; i++) {
-        struct attempt *attempt = bulk_attempt(setup, setup->chosen[i]);
+        struct path_attempt *attempt = bulk_attempt(setup, setup->chosen[i]);
         position_of(rail_of(attempt->path, setup->leads), own, &channel->device_count);
         attempt->lane->peer_key =
             position_of(rail_of(attempt->path, !setup->leads), peer, &channel->peer_rail_count);
@@ -343,10 +344,10 @@ static void on_offer(struct setup *setup, const struct offer *offer)
     give_up_on_paths(setup);
 }
 
-static void on_answer(struct setup *setup, struct attempt *attempt,
+static void on_answer(struct setup *setup, struct path_attempt *attempt,
                       const struct setup_message *message)
 {
-    /* Its lane may have failed here in the meantime. */
+    /* The attempt's lane may have failed at this end in the meantime. */
     if (!attempt->lane)
         return;
     if (message->text[0]) {
@@ -371,7 +372,7 @@ static bool accept_chosen(struct setup *setup, const struct setup_message *messa
     return setup->chosen_count && memcmp(&message->path, setup->chosen, sizeof(struct path)) == 0;
 }
 
-static void on_proposal(struct setup *setup, struct attempt *attempt,
+static void on_proposal(struct setup *setup, struct path_attempt *attempt,
                         const struct setup_message *message)
 {
     if (attempt->lane || message->text[0]) {
@@ -397,7 +398,7 @@ void setup_on_message(struct setup *setup, struct bytes input)
     } else if (message.kind == SETUP_OFFER) {
         on_offer(setup, &message.offer);
     } else {
-        struct attempt *attempt =
+        struct path_attempt *attempt =
             message.ordered ? &setup->ordered : bulk_attempt(setup, message.path);
         (setup->leads ? on_answer : on_proposal)(setup, attempt, &message);
     }

@@ -144,7 +144,7 @@ static bool read_rail(const Pb__Rail *input, struct rail *rail, struct error *er
 
 static bool read_offer(const Pb__RailOffer *input, struct offer *offer, struct error *error)
 {
-    /* A later version speaks this one to a peer that offers it. */
+    /* A higher version is fine: that peer goes down to the version in our offer. */
     if (input->version < SETUP_VERSION)
         return refuse(error, "no version");
     if (!input->n_rails)

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* It shares a request's frame with the selection. */
+/* A buffer's description gets half of a request's frame, and the selection the other half. */
 #define SCATTER_SIZE_MAX (WIRE_FRAME_MAX / 2)
 #define PART_SIZE_MIN 4096
 /* A range of 4 bytes unpacks to about 200. */
