@@ -195,9 +195,15 @@ static inline bool link_is_encrypted(const struct link *link)
 
 /* peers.c */
 
-/* `listener_fd` and `key` are left by an upgrade, or are -1 and empty. */
-struct peers *peers_start(struct context *context, struct rendezvous *rv, int listener_fd,
-                          struct bytes key, struct error *error);
+/* What the binary before an upgrade left. A fresh start has -1 and two empty texts. */
+struct inheritance {
+    int listener_fd;
+    struct bytes key_without_file;
+    struct bytes address;
+};
+
+struct peers *peers_start(struct context *context, struct rendezvous *rv,
+                          const struct inheritance *inherited, struct error *error);
 
 /* Says that this daemon is stopping, and returns false. */
 bool error_stopping(struct error *error);

@@ -45,11 +45,14 @@ const char *named_address(const struct peers *peers, struct bytes name)
     return NULL;
 }
 
-static void choose_address(struct peers *peers)
+/* An upgrade keeps the `inherited` address: references hold it, and a pause must not wait for a
+ * name server. */
+static void choose_address(struct peers *peers, struct bytes inherited)
 {
     struct error ignored;
-    if (!address_parse(bytes_of_string(settings_of(peers)->advertise), 0, &peers->advertised,
-                       &ignored))
+    struct bytes given =
+        inherited.size ? inherited : bytes_of_string(settings_of(peers)->advertise);
+    if (!address_parse(given, 0, &peers->advertised, &ignored))
         peers->advertised = own_address_find(&peers->bound);
     if (peers->advertised.port == 0)
         peers->advertised.port = peers->bound.port;
@@ -104,7 +107,7 @@ static bool meet_self(struct peers *peers, struct error *error)
     return link_to_self(peers->local, error);
 }
 
-static bool start(struct peers *peers, int listener_fd, struct bytes key, struct error *error)
+static bool start(struct peers *peers, const struct inheritance *inherited, struct error *error)
 {
     const struct settings *settings = settings_of(peers);
     if (!(peers->tls = tls_new(error)) || !load_keys(peers, error) ||
@@ -112,19 +115,19 @@ static bool start(struct peers *peers, int listener_fd, struct bytes key, struct
         return false;
     if (settings->transport == TRANSPORT_RDMA && !rdma_is_usable(peers->rdma, error))
         return error_prefix(error, "transport = rdma, but RDMA cannot be used");
-    peers->listener =
-        peer_listener_new(peers->context, peers->tls, listener_fd, link_on_arrival, peers, error);
+    peers->listener = peer_listener_new(peers->context, peers->tls, inherited->listener_fd,
+                                        link_on_arrival, peers, error);
     if (!peers->listener)
         return false;
     peers->bound = peer_listener_address(peers->listener);
     if (tls_key_count(peers->tls) == 0)
-        use_key_without_file(peers, key);
-    choose_address(peers);
+        use_key_without_file(peers, inherited->key_without_file);
+    choose_address(peers, inherited->address);
     return meet_self(peers, error);
 }
 
-struct peers *peers_start(struct context *context, struct rendezvous *rv, int listener_fd,
-                          struct bytes key, struct error *error)
+struct peers *peers_start(struct context *context, struct rendezvous *rv,
+                          const struct inheritance *inherited, struct error *error)
 {
     struct peers *peers = calloc(1, sizeof(*peers));
     if (!peers) {
@@ -135,7 +138,7 @@ struct peers *peers_start(struct context *context, struct rendezvous *rv, int li
     peers->rv = rv;
     peers->text_seed = random_token();
     TAILQ_INIT(&peers->routes);
-    if (start(peers, listener_fd, key, error))
+    if (start(peers, inherited, error))
         return peers;
     peers_free(peers);
     return NULL;
@@ -143,7 +146,7 @@ struct peers *peers_start(struct context *context, struct rendezvous *rv, int li
 
 struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error)
 {
-    return peers_start(context, rv, -1, (struct bytes){0}, error);
+    return peers_start(context, rv, &(struct inheritance){.listener_fd = -1}, error);
 }
 
 const char *peers_address(const struct peers *peers)

@@ -110,6 +110,7 @@ bool peers_save(struct peers *peers, struct byte_queue *output, struct error *er
     Pb__SavedPeers saved = PB__SAVED_PEERS__INIT;
     saved.version = SAVED_VERSION;
     saved.listener_fd = peers_listener_fd(peers);
+    saved.address = bytes_to_proto(bytes_of_string(peers->address.text));
     if (peers->key_has_no_file)
         saved.key_without_file = bytes_to_proto(tls_first_key(peers->tls));
     struct arena arena;
@@ -191,8 +192,12 @@ struct peers *peers_take_over(struct context *context, struct rendezvous *rv, st
     Pb__SavedPeers *saved = read_saved(input, error);
     if (!saved)
         return NULL;
-    struct peers *peers = peers_start(context, rv, saved->listener_fd,
-                                      bytes_from_proto(saved->key_without_file), error);
+    struct inheritance inherited = {
+        .listener_fd = saved->listener_fd,
+        .key_without_file = bytes_from_proto(saved->key_without_file),
+        .address = bytes_from_proto(saved->address),
+    };
+    struct peers *peers = peers_start(context, rv, &inherited, error);
     for (size_t i = 0; peers && i < saved->n_peers; i++)
         restore_peer(peers, saved->peers[i]);
     for (size_t i = 0; peers && i < saved->n_routes; i++)

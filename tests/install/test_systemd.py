@@ -105,8 +105,78 @@ def test_a_reload_takes_a_new_key_that_a_restart_of_the_other_host_proves(guests
     transfer(guests)
 
 
-def test_the_socket_starts_a_stopped_service(guests):
-    guests[0].run("systemctl stop tensord.service")
-    assert (shown(guests[0], "ActiveState"), shown(guests[0], "Result")) == ("inactive", "success")
+def test_a_key_that_others_can_write_fails_doctor_reload_and_start(guests):
+    guest = guests[0]
+    guest.run(f"chmod 666 {KEY}")
+    assert "chmod 600" in as_nobody(guest, "doctor", check=False).stdout
+    for action in "reload", "restart":
+        assert guest.run(f"systemctl {action} tensord", check=False).returncode != 0
+    guest.run(f"chmod 600 {KEY}; systemctl reset-failed tensord; systemctl restart tensord")
+    as_nobody(guest, "doctor")
+
+
+def test_doctor_notices_a_key_that_was_not_reloaded(guests):
+    guest = guests[0]
+    guest.write(KEY, guest.read(KEY) + os.urandom(32).hex().encode() + b"\n", 0o600)
+    assert "has changed" in as_nobody(guest, "doctor", check=False).stdout
+    guest.run("systemctl reload tensord")
+    await_entry(guest, "accepting 2")
+    as_nobody(guest, "doctor")
+
+
+def test_a_socket_setting_that_the_unit_overrides_says_so(guests):
+    guest = guests[0]
+    guest.run(f"mkdir -p {SETTINGS}.d")
+    guest.write(f"{SETTINGS}.d/group.ini", "[daemon]\nsocket_group = users\n")
+    guest.run("systemctl reload tensord")
+    await_entry(guest, "set SocketGroup=users")
+    guest.run(f"rm {SETTINGS}.d/group.ini; systemctl reload tensord")
+
+
+def test_a_new_package_upgrades_the_daemon_and_keeps_its_table(guests, debs):
+    first, second = guests
+    data = os.urandom(SIZE)
+    first.write("/tmp/in", data)
+    as_nobody(first, f"put kept in --keep --dtype uint8 --shape {SIZE}")
+    as_nobody(second, "get other kept -o out.npy")
+    pid = shown(first, "MainPID")
+    first.run(["dpkg", "--force-depends", "--force-confold", "--install", debs[-1]], timeout=600)
+
+    assert (shown(first, "MainPID"), shown(first, "ActiveState")) == (pid, "active")
+    assert first.run(f"readlink /proc/{pid}/exe").stdout == "/usr/bin/tensord\n"
+    assert json.loads(as_nobody(first, "status --json").stdout)["counters"]["upgrades"] == 1
+    as_nobody(second, "get other kept -o again.npy")
+    assert second.read("/tmp/again.npy")[-SIZE:] == data
+    status = json.loads(as_nobody(second, "status --json").stdout)
+    assert [peer["transport"] for peer in status["peers"]] == ["rdma"]
+    first.run("systemctl reload tensord")
+
+
+def test_a_restart_keeps_the_socket_and_a_stop_closes_it(guests):
+    guest = guests[0]
+    identity = "stat -c '%i %z' /run/tensord/tensord.sock"
+    before = guest.run(identity).stdout
+    guest.run("systemctl restart tensord")
+    assert guest.run(identity).stdout == before
+    guest.run("systemctl stop tensord")
+    assert "systemctl start tensord" in as_nobody(guest, "ls", check=False).stderr
+    assert (shown(guest, "ActiveState"), shown(guest, "Result")) == ("inactive", "success")
+    guest.run("systemctl start tensord.socket")
     transfer(guests)
-    assert shown(guests[0], "ActiveState") == "active"
+    assert shown(guest, "ActiveState") == "active"
+
+
+def test_a_stop_may_take_longer_than_the_units_timeout(guests):
+    guest = guests[0]
+    guest.run(f"mkdir -p /run/systemd/system/tensord.service.d {SETTINGS}.d")
+    guest.write("/run/systemd/system/tensord.service.d/stop.conf", "[Service]\nTimeoutStopSec=4\n")
+    guest.write(f"{SETTINGS}.d/drain.ini", "[timeouts]\ndrain = 8s\n")
+    guest.run("systemctl daemon-reload; systemctl restart tensord")
+    guest.run(f"head -c {SIZE} /dev/zero | tensorctl put slow - --dtype uint8")
+    # The pipe's reader stalls, so the receive stays unconfirmed.
+    reader = guest.spawn(["sh", "-c", "tensorctl get local slow -o - | { head -c 1; sleep 600; }"])
+    reader.wait_for(lambda: reader.stdout, "the first byte")
+    guest.run("systemctl stop tensord")
+    reader.kill_group()
+    assert shown(guest, "Result") == "success"
+    await_entry(guest, 'left unread: "slow"')

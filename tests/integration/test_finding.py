@@ -148,3 +148,21 @@ def test_a_private_daemon_that_cannot_start_leaves_nothing(local):
     result = host.run(argv, env={"HOME": host.scratch()}, check=False)
     assert result.returncode == 1 and taken in result.stderr
     assert host.listdir(parent) == []
+
+
+def test_a_container_needs_only_the_sockets_folder(island):
+    with contextlib.closing(Cluster((island, island), "tcp")) as cluster:
+        daemon = cluster.daemon({"daemon.socket_mode": "0666"})
+        inside = island.scratch()
+        island.run(["mount", "--bind", daemon.folder, inside])
+        container = ["unshare", "--net", "--ipc", "--uts", "--mount", "--pid", "--fork"]
+        container += ["setpriv", f"--reuid={NAMELESS}", f"--regid={NAMELESS}", "--clear-groups"]
+        put = ["--socket", f"{inside}/socket", "put", "x", "-", "--dtype", "uint8"]
+        for _ in range(2):
+            island.run([*container, island.program("tensorctl", NAMELESS), *put], input=b"abc")
+            got = daemon.client(user=NAMELESS).receive("local", "x", space=f"uid:{NAMELESS}")
+            assert got.read() == b"abc"
+            daemon.close_clients()
+            daemon.stop()
+            daemon.start()
+        island.run(["umount", inside])
