@@ -1,6 +1,8 @@
 /* A simulated daemon: the rendezvous_io around the real code, its start and its crash. */
 #include "tests/sim/sim.h"
 
+#include "daemon/rendezvous/core.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
@@ -174,6 +176,8 @@ void host_start(struct host *host)
     host->is_crashing = false;
     while (!(host->rv = rendezvous_new(&io, host, host->boot, &host->settings, &host->counters)))
         continue;
+    /* Request indexes wrap round early in the host's life, instead of after four billion. */
+    host->rv->last_receive = WIRE_IMMEDIATE_ACK - below(16);
     for (int other = 0; other < HOSTS; other++) {
         while (!(host->routes[other] = rendezvous_route_new(host->rv, "route")))
             continue;
