@@ -18,6 +18,7 @@ PYTHON_TESTS = [
 # Parts of the names of tests that are no fair sample of a released program, and why.
 LEFT_OUT = {
     "test_readers_of_a_dead_relay_go_to_the_source": "patches a private class",
+    "test_a_shard_that_goes_between_opening_and_reading": "patches a private module",
     "test_background_threads_end_with_their_clients": "counts the package's own threads",
 }
 
