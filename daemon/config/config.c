@@ -84,9 +84,10 @@ static bool apply_peers(json_t *peers, struct settings *settings, struct error *
     settings->peers = calloc(json_object_size(peers) + 1, sizeof(*settings->peers));
     if (!settings->peers)
         return error_no_memory(error);
-    const char *name;
+    const char *key;
     json_t *object;
-    json_object_foreach (peers, name, object) {
+    json_object_foreach (peers, key, object) {
+        const char *name = json_string_value(json_object_get(object, "name"));
         struct config_entry entry = entry_of(object);
         if (!check_dialable(entry.value, error))
             return error_prefix(error, "%s: peers.%s", entry.origin, name);

@@ -199,22 +199,33 @@ static bool put_text(json_t *object, const char *field, const char *text)
     return !text || json_object_set_new(object, field, json_string_nocheck(text)) == 0;
 }
 
+static const char *in_lower_case(const char *name, char lower[NAME_SIZE_MAX + 1])
+{
+    snprintf(lower, NAME_SIZE_MAX + 1, "%s", name);
+    for (char *at = lower; *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    return lower;
+}
+
 bool entries_set(json_t *entries, const char *section, const char *name, struct config_entry entry,
                  struct error *error)
 {
     name = spell_key(section, name, error);
     if (!name)
         return false;
+    char folded[NAME_SIZE_MAX + 1];
+    const char *key = strcmp(section, SECTION_PEERS) == 0 ? in_lower_case(name, folded) : name;
     json_t *members = json_object_get(entries, section);
-    struct config_entry earlier = entry_of(json_object_get(members, name));
+    struct config_entry earlier = entry_of(json_object_get(members, key));
     if (entry.file && earlier.file && strcmp(entry.file, earlier.file) == 0 &&
         strcmp(entry.value, earlier.value) != 0)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "%s.%s already has another value, at %s; remove one of them", section,
                          name, earlier.origin);
     json_t *object = json_object();
-    if (json_object_set_new(members, name, object) || !put_text(object, "value", entry.value) ||
-        !put_text(object, "origin", entry.origin) || !put_text(object, "file", entry.file))
+    if (json_object_set_new(members, key, object) || !put_text(object, "name", name) ||
+        !put_text(object, "value", entry.value) || !put_text(object, "origin", entry.origin) ||
+        !put_text(object, "file", entry.file))
         return error_no_memory(error);
     return true;
 }

@@ -1,8 +1,8 @@
 /* What the user wrote and where, before it means anything. A later source replaces an earlier one.
  *
  * The entries are a JSON object, which serves as a map that keeps its order:
- * {SECTION: {KEY: {"value", "origin", "file"}}}. Known sections and keys are spelled as in keys.c.
- */
+ * {SECTION: {KEY: {"name", "value", "origin", "file"}}}. Known sections and keys are spelled as in
+ * keys.c. A peer's KEY is in lower case, and its "name" as it was written. */
 #pragma once
 
 #include "common/error.h"

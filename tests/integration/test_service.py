@@ -113,6 +113,7 @@ def test_drop_ins_outrank_the_file_in_the_order_of_their_names(local, host):
     folder = host.mkdir(f"{daemon.config_path}.d")
     host.write(f"{folder}/20-site.ini", "[limits]\nclients = 52\n[peers]\nsecond = 192.0.2.2\n")
     host.write(f"{folder}/10-base.ini", "[limits]\nclients = 51\n[peers]\nfirst = 192.0.2.1\n")
+    host.write(f"{folder}/15-old.ini", "[peers]\nSECOND = 192.0.2.9\n")
     for name in "30-site.ini~", ".#30-site.ini", "30-site.ini.dpkg-old", "30-site.conf":
         host.write(f"{folder}/{name}", "[limits]\nclients = 99\n")
 
