@@ -177,11 +177,9 @@ json_t *local_describe_clients(struct local *local, const char *user)
     return list;
 }
 
-/* Takes the answer, which is NULL only without memory. */
-static void reply_json(struct client *client, uint64_t id, json_t *answer)
+/* Takes the JSON text, which is NULL only without memory. */
+static void reply_text(struct client *client, uint64_t id, char *text)
 {
-    char *text = answer ? json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(15)) : NULL;
-    json_decref(answer);
     struct error error;
     if (!text || strlen(text) > FRAME_MAX - KIB) {
         error_set(&error, STATUS_RESOURCE_EXHAUSTED, "there is no room for the answer");
@@ -192,6 +190,13 @@ static void reply_json(struct client *client, uint64_t id, json_t *answer)
         client_reply_with(client, id, &done);
     }
     free(text);
+}
+
+/* Takes the answer. */
+static void reply_json(struct client *client, uint64_t id, json_t *answer)
+{
+    reply_text(client, id, json_dumps(answer, JSON_COMPACT | JSON_REAL_PRECISION(15)));
+    json_decref(answer);
 }
 
 static void on_peer_answer(void *argument, json_t *answer, const struct error *error)
@@ -238,13 +243,15 @@ bool client_query(struct client *client, const struct call *call, const Pb__Quer
     const char *user = client_visible_user(client);
     if (is_topic(query, "ping") || is_topic(query, "doctor"))
         return ask_peer(client, call->tag, query, is_topic(query, "ping"), error);
+    if (is_topic(query, "failures")) {
+        reply_text(client, call->tag, reports_recent(services->reports, user));
+        return true;
+    }
 
     json_t *answer = NULL;
     error_no_memory(error);
     if (is_topic(query, "status"))
         answer = services->status(services->daemon, user);
-    else if (is_topic(query, "failures"))
-        answer = reports_recent(services->reports, user);
     else if (is_topic(query, "waits"))
         answer = list_waits(client->local, user);
     else if (is_topic(query, "list"))

@@ -1,10 +1,15 @@
 #include "daemon/report/recent.h"
 
+#include "common/json.h"
+
+#include <inttypes.h>
 #include <stdlib.h>
 
 struct kept {
     struct ordered_node by_number;
-    json_t *report;
+    char *members; /* the report's JSON, without its braces */
+    uint64_t count;
+    struct log_time last_time;
     size_t size;
     struct bytes reader;
     struct bytes producer;
@@ -21,7 +26,7 @@ static void forget(struct recent *recent, struct kept *kept)
     ordered_remove(&recent->reports, &kept->by_number);
     recent->count--;
     recent->bytes -= kept->size;
-    json_decref(kept->report);
+    free(kept->members);
     free(kept);
 }
 
@@ -47,15 +52,18 @@ static struct bytes copy_name(uint8_t *output, struct bytes name)
     return (struct bytes){output, name.size};
 }
 
-uint64_t recent_add(struct recent *recent, const struct failure *failure, json_t *report,
-                    size_t size)
+uint64_t recent_add(struct recent *recent, const struct failure *failure, const json_t *report)
 {
     size_t names_size = failure->reader.size + failure->producer.size;
     struct kept *kept = malloc(sizeof(*kept) + names_size);
-    if (!kept)
+    const char *time = json_string_value(json_object_get(report, "time"));
+    if (!kept || !time || !(kept->members = json_to_text(report, LOG_JSON_FLAGS | JSON_EMBED))) {
+        free(kept);
         return 0;
-    kept->report = json_incref(report);
-    kept->size = size + names_size;
+    }
+    kept->count = 1;
+    snprintf(kept->last_time.text, sizeof(kept->last_time.text), "%s", time);
+    kept->size = strlen(kept->members) + names_size;
     kept->reader = copy_name(kept->names, failure->reader);
     kept->producer = copy_name(kept->names + failure->reader.size, failure->producer);
 
@@ -69,10 +77,14 @@ uint64_t recent_add(struct recent *recent, const struct failure *failure, json_t
     return recent->last_number;
 }
 
-json_t *recent_find(struct recent *recent, uint64_t number)
+void recent_set_count(struct recent *recent, uint64_t number, uint64_t count,
+                      const struct log_time *last_time)
 {
     struct kept *kept = kept_of(ordered_find(&recent->reports, 0, number));
-    return kept ? kept->report : NULL;
+    if (kept) {
+        kept->count = count;
+        kept->last_time = *last_time;
+    }
 }
 
 static bool may_read(const struct kept *kept, struct bytes user)
@@ -80,13 +92,19 @@ static bool may_read(const struct kept *kept, struct bytes user)
     return user.size && (bytes_equal(kept->reader, user) || bytes_equal(kept->producer, user));
 }
 
-json_t *recent_list(struct recent *recent, const char *user)
+void recent_print(FILE *stream, struct recent *recent, const char *user)
 {
-    json_t *list = json_array();
-    for (struct ordered_node *at = ordered_first(&recent->reports); at; at = ordered_next(at))
-        if (!user || may_read(kept_of(at), bytes_of_string(user)))
-            json_array_append(list, kept_of(at)->report);
-    return list;
+    const char *separator = "";
+    fputc('[', stream);
+    for (struct ordered_node *at = ordered_first(&recent->reports); at; at = ordered_next(at)) {
+        const struct kept *kept = kept_of(at);
+        if (user && !may_read(kept, bytes_of_string(user)))
+            continue;
+        fprintf(stream, "%s{%s,\"count\":%" PRIu64 ",\"last_time\":\"%s\"}", separator,
+                kept->members, kept->count, kept->last_time.text);
+        separator = ",";
+    }
+    fputc(']', stream);
 }
 
 void recent_clear(struct recent *recent)

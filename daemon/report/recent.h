@@ -3,6 +3,7 @@
 
 #include "common/ordered.h"
 #include "daemon/report/failure.h"
+#include "daemon/report/log.h"
 
 #include <jansson.h>
 
@@ -21,14 +22,16 @@ struct recent {
     size_t bytes;
 };
 
-/* Keeps a reference to `report`, whose encoding takes about `size` bytes. Returns its number. */
-uint64_t recent_add(struct recent *recent, const struct failure *failure, json_t *report,
-                    size_t size);
+/* Keeps `report` as text, so that a listing costs the loop only a copy. Returns its number, or 0
+ * without memory. */
+uint64_t recent_add(struct recent *recent, const struct failure *failure, const json_t *report);
 
-/* The report with that number, or NULL if it is no longer kept. */
-json_t *recent_find(struct recent *recent, uint64_t number);
+/* Notes how many failures that report now stands for. Does nothing if it is no longer kept. */
+void recent_set_count(struct recent *recent, uint64_t number, uint64_t count,
+                      const struct log_time *last_time);
 
-/* A new array, oldest first, of the reports that `user` may read; all of them for NULL. */
-json_t *recent_list(struct recent *recent, const char *user);
+/* A JSON array, oldest first, of the reports that `user` may read; all of them for NULL. Each also
+ * has "count" and "last_time". */
+void recent_print(FILE *stream, struct recent *recent, const char *user);
 
 void recent_clear(struct recent *recent);

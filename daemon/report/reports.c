@@ -61,11 +61,7 @@ static void log_and_keep(struct reports *reports, const struct report_parts *par
     }
     log_with_fields(level_of_failure(status), reports->text, "failure", report);
     json_object_set_new(report, "text", json_string(reports->text));
-    json_object_set_new(report, "count", json_integer(1));
-    json_object_set(report, "last_time", json_object_get(report, "time"));
-    size_t size = json_dumpb(report, NULL, 0, LOG_JSON_FLAGS);
-    storms_watch(reports->storms, parts,
-                 recent_add(&reports->recent, parts->failure, report, size));
+    storms_watch(reports->storms, parts, recent_add(&reports->recent, parts->failure, report));
     json_decref(report);
 }
 
@@ -87,10 +83,22 @@ void reports_add(struct reports *reports, const struct failure *failure, struct 
         *report = (struct report){reports->text, reports->json};
 }
 
-json_t *reports_recent(struct reports *reports, const char *user)
+char *reports_recent(struct reports *reports, const char *user)
 {
     storms_update_recent(reports->storms);
-    return json_pack("{so}", "failures", recent_list(&reports->recent, user));
+    char *text = NULL;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    if (!stream)
+        return NULL;
+    fputs("{\"failures\":", stream);
+    recent_print(stream, &reports->recent, user);
+    fputc('}', stream);
+    bool is_whole = !ferror(stream);
+    if (fclose(stream) == 0 && is_whole)
+        return text;
+    free(text);
+    return NULL;
 }
 
 struct reports *reports_new(struct context *context, struct error *error)

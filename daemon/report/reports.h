@@ -5,8 +5,6 @@
 #include "daemon/context.h"
 #include "daemon/report/failure.h"
 
-#include <jansson.h>
-
 struct reports;
 
 /* Both terminated. Either is NULL without memory. */
@@ -24,5 +22,6 @@ void reports_free(struct reports *reports);
  * it gets this failure's own report, which lasts until the next call. */
 void reports_add(struct reports *reports, const struct failure *failure, struct report *report);
 
-/* {"failures": [...]}, oldest first: those that `user` may read, or all for NULL. */
-json_t *reports_recent(struct reports *reports, const char *user);
+/* The text of {"failures": [...]}, oldest first: those that `user` may read, or all for NULL. The
+ * caller frees it. NULL without memory. */
+char *reports_recent(struct reports *reports, const char *user);

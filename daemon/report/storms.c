@@ -93,11 +93,8 @@ static struct storm *find_storm(struct storms *storms, const struct report_parts
 
 static void update_report(struct storms *storms, const struct storm *storm)
 {
-    json_t *report = storm->count > 1 ? recent_find(storms->recent, storm->number) : NULL;
-    if (!report)
-        return;
-    json_object_set_new(report, "count", json_integer((json_int_t)storm->count));
-    json_object_set_new(report, "last_time", json_string(storm->last_time.text));
+    if (storm->count > 1)
+        recent_set_count(storms->recent, storm->number, storm->count, &storm->last_time);
 }
 
 static char *summary_text(const struct storm *storm)

@@ -73,9 +73,18 @@ static size_t occurrences(const char *text, const char *part)
     return count;
 }
 
+static json_t *recent_for(const char *user)
+{
+    char *text = reports_recent(reports, user);
+    json_t *recent = json_loads(text, JSON_REJECT_DUPLICATES, NULL);
+    free(text);
+    ck_assert_ptr_nonnull(recent);
+    return recent;
+}
+
 static size_t kept_for(const char *user)
 {
-    json_t *recent = reports_recent(reports, user);
+    json_t *recent = recent_for(user);
     size_t count = json_array_size(json_object_get(recent, "failures"));
     json_decref(recent);
     return count;
@@ -113,7 +122,7 @@ START_TEST(one_report_reaches_the_log_the_caller_and_the_list)
     assert_contains(report.json, "\"dtype\":\"float16\",\"shape\":[2,32],\"bytes\":128");
 
     json_t *own = json_loads(report.json, 0, NULL);
-    json_t *recent = reports_recent(reports, "ann");
+    json_t *recent = recent_for("ann");
     json_t *kept = json_array_get(json_object_get(recent, "failures"), 0);
     ck_assert_str_eq(json_string_value(json_object_get(kept, "text")), report.text);
     ck_assert_uint_eq(json_object_size(own), json_object_size(kept) - 3);
@@ -198,7 +207,7 @@ START_TEST(a_storm_is_logged_once_and_leaves_no_timer)
     }
     assert_contains(report.text, "\"h/kv\" step 4999");
     assert_contains(report.text, "(pid 4001)");
-    json_t *recent = reports_recent(reports, NULL);
+    json_t *recent = recent_for(NULL);
     json_int_t count = 0;
     ck_assert_int_eq(json_unpack(recent, "{s[{sI}!]}", "failures", "count", &count), 0);
     ck_assert_int_eq(count, 5000);
