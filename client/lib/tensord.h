@@ -775,6 +775,9 @@ struct tensord_stream_options {
     const char *peer;   /* to receive */
     uint64_t window;    /* to publish: the most bytes held, or one tensor; default 1 GiB */
     uint32_t readers;   /* to publish; default 1 */
+    const void
+        *metadata; /* to publish: that of the first piece, which is then sent even if empty */
+    size_t metadata_size;
 };
 
 /* Both return at once. Write each tensor, call tensord_finish on *stream, and wait for it: it ends

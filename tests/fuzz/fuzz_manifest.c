@@ -1,6 +1,6 @@
 /* What libtensord parses: a group's manifest, a string tensor and a reference. */
-#include "client/lib/manifest.h"
-#include "client/lib/reference.h"
+#include "client/lib/op/reference.h"
+#include "client/lib/tensor/manifest.h"
 
 #include <stdlib.h>
 

@@ -13,9 +13,10 @@ static const struct {
     const char *name;
     uint64_t value;
 } flag_names[] = {
-    FLAG(ASYNC),         FLAG(MORE),         FLAG(CHECKSUM), FLAG(LEND),      FLAG(HAND_OVER),
-    FLAG(KEEP),          FLAG(DEAD),         FLAG(NEWEST),   FLAG(NO_WAIT),   FLAG(FAIL_FAST),
-    FLAG(CONFIRM_LATER), FLAG(MAY_ALLOCATE), FLAG(PREFIX),   FLAG(ALL_STEPS),
+    FLAG(ASYNC),     FLAG(MORE),      FLAG(CHECKSUM),      FLAG(LEND),
+    FLAG(HAND_OVER), FLAG(KEEP),      FLAG(DEAD),          FLAG(NEWEST),
+    FLAG(NO_WAIT),   FLAG(FAIL_FAST), FLAG(CONFIRM_LATER), FLAG(MAY_ALLOCATE),
+    FLAG(PREFIX),    FLAG(ALL_STEPS), FLAG(LOW_PRIORITY),  FLAG(WAIT_FOR_PEER),
 };
 
 static uint64_t flags_of(json_t *arguments)

@@ -1,5 +1,5 @@
 /* State dicts as one publication, against a real daemon. */
-#include "client/lib/manifest.h"
+#include "client/lib/tensor/manifest.h"
 #include "tests/unit/client/running_daemon.h"
 
 #include <stdlib.h>

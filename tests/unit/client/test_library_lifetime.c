@@ -60,9 +60,10 @@ START_TEST(a_lend_has_two_events_and_a_freed_operation_none)
     tensord_op_free(ops[0]);
     struct tensord_event events[4];
     ck_assert(is_readable(tensord_fd(writer), 0));
-    ck_assert_uint_eq(tensord_poll(writer, events, 4, 0), 2);
+    ck_assert_uint_eq(tensord_poll(writer, events, 4, 0), 1);
     ck_assert(events[0].kind == TENSORD_EVENT_DONE && events[0].op == ops[1]);
-    ck_assert(events[1].kind == TENSORD_EVENT_RELEASED && events[1].tag == 41);
+    ck_assert_uint_eq(tensord_poll(writer, events, 4, 0), 1);
+    ck_assert(events[0].kind == TENSORD_EVENT_RELEASED && events[0].tag == 41);
     tensord_wake(writer);
     ck_assert_uint_eq(tensord_poll(writer, events, 4, TENSORD_FOREVER), 0);
     tensord_op_free(ops[1]);

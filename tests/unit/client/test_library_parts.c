@@ -1,7 +1,7 @@
 /* The parts of the library that need no daemon. */
-#include "client/lib/manifest.h"
-#include "client/lib/pool.h"
-#include "client/lib/reference.h"
+#include "client/lib/memory/pool.h"
+#include "client/lib/op/reference.h"
+#include "client/lib/tensor/manifest.h"
 #include "common/socket_path.h"
 #include "tests/unit/client/running_daemon.h"
 
@@ -18,9 +18,8 @@ static tensord_block *take_or_grow(struct pool *pool, size_t size, struct region
     if (block)
         return block;
     struct region *region = &regions[(*count)++];
-    *region = (struct region){.pages = {(uint8_t *)(*count << 32), pool_region_size(pool, size)},
-                              .is_large = size >= BLOCK_LARGE_BYTES};
-    ck_assert(region->pages.size >= size && pool_add(pool, region));
+    *region = (struct region){.pages = {(uint8_t *)(*count << 32), pool_region_size(pool, size)}};
+    ck_assert(region->pages.size >= size && pool_add(pool, region, size));
     return pool_take(pool, size, region);
 }
 
@@ -69,7 +68,7 @@ START_TEST(blocks_never_overlap_and_merge_back_to_whole_regions)
         ck_assert_uint_eq(TAILQ_FIRST(&regions[i].blocks)->extent, regions[i].pages.size);
         pool_remove(&pool, &regions[i]);
     }
-    ck_assert(!pool.bytes[0] && !pool.bytes[1] && ordered_is_empty(&pool.used));
+    ck_assert(!pool.taken_bytes[0] && !pool.taken_bytes[1] && ordered_is_empty(&pool.used));
 }
 
 START_TEST(many_blocks_take_few_regions_and_a_retired_one_gives_none)
@@ -78,13 +77,13 @@ START_TEST(many_blocks_take_few_regions_and_a_retired_one_gives_none)
         COUNT = 20000
     };
     struct pool pool = {0};
-    static struct region regions[100];
+    static struct region regions[200];
     static tensord_block *blocks[COUNT];
     size_t count = 0;
     for (size_t i = 0; i < COUNT && count < ARRAY_SIZE(regions); i++)
         blocks[i] = take_or_grow(&pool, MIB, regions, &count);
-    ck_assert_uint_lt(count, 60);
-    ck_assert_uint_lt(pool.bytes[true], COUNT * MIB * 5 / 4);
+    ck_assert_uint_lt(count, 128);
+    ck_assert_uint_lt(pool.taken_bytes[true], COUNT * MIB * 5 / 4);
     for (size_t i = 0; i < count; i++)
         pool_retire(&pool, &regions[i]);
     for (size_t i = 0; i < COUNT; i++)

@@ -1,0 +1,85 @@
+#include "client/lib/tensor/publish.h"
+
+#include "client/lib/op/call.h"
+#include "client/lib/tensor/item.h"
+#include "client/lib/tensor/manifest.h"
+#include "client/lib/tensor/publish_group.h"
+#include "client/lib/tensor/publishing.h"
+
+static bool check(const struct tensord_publish_options *options, struct error *error)
+{
+    uint64_t flags = options->flags;
+    size_t room = TENSOR_USER_DATA_MAX - (flags & TENSORD_GROUP ? sizeof(struct group_mark) : 0);
+    if (options->user_data_size > room)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "the user data has %zu bytes; the limit is %zu", options->user_data_size,
+                         room);
+    if (options->user_data_size && !options->user_data)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "the address of the user data is NULL");
+    if ((flags & TENSORD_KEEP) && options->readers)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a tensor is either kept or for a number of readers");
+    if ((flags & TENSORD_GROUP) && (flags & TENSORD_DEAD))
+        return error_set(error, STATUS_INVALID_ARGUMENT, "a group cannot be dead");
+    if (!(flags & TENSORD_GROUP) && options->items)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "items need the flag TENSORD_GROUP");
+    return true;
+}
+
+static bool start(tensord_op *op, const void *argument, struct error *error)
+{
+    const struct tensord_publish_options *options = argument;
+    if (!check(options, error))
+        return false;
+    if (op->flags & TENSORD_GROUP)
+        return publish_group(op, options, error);
+
+    struct tensord_item item = {
+        .dtype = options->dtype,
+        .rank = options->rank,
+        .dims = options->dims,
+        .data = options->data,
+        .ranges = options->ranges,
+        .range_count = options->range_count,
+        .bytes = options->bytes,
+    };
+    struct tensor_meta meta;
+    bool is_dead = op->flags & TENSORD_DEAD;
+    if (is_dead && !item.dtype)
+        item.dtype = TENSORD_FLOAT32;
+    if (!item_describe(&item, &meta, error))
+        return false;
+    if (is_dead) {
+        meta.dead = true;
+        meta.bytes = 0;
+    }
+    return (is_dead || publish_place(op, &item, meta.bytes, error)) &&
+           publish_send(op, options, &meta,
+                        (struct bytes){options->user_data, options->user_data_size}, error);
+}
+
+static void on_done(tensord_op *op, const Pb__Done *done)
+{
+    op->key.boot = op->client->connection.daemon.boot;
+    op->key.publication = done->publication;
+    request_conclude(op, done);
+}
+
+const struct op_type publish_type = {
+    .name = "publish",
+    .options_size = sizeof(struct tensord_publish_options),
+    .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_KEEP | TENSORD_DEAD |
+             TENSORD_GROUP,
+    .is_awaited_by_close = true,
+    .start = start,
+    .on_done = on_done,
+};
+
+tensord_status tensord_publish_at(const char *file, int line, const char *function,
+                                  tensord_client *client,
+                                  const struct tensord_publish_options *options, tensord_op **op,
+                                  tensord_error **error_out)
+{
+    return op_call(client, &publish_type, (struct source_line){file, line, function}, options, op,
+                   error_out);
+}

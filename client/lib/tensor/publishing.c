@@ -1,0 +1,61 @@
+#include "client/lib/tensor/publishing.h"
+
+#include "client/lib/op/allocate.h"
+#include "client/lib/op/call.h"
+#include "common/proto_convert.h"
+
+bool publish_place(tensord_op *op, const struct tensord_item *item, uint64_t bytes,
+                   struct error *error)
+{
+    bool is_copied = item->copy || !(op->flags & (TENSORD_LEND | TENSORD_HAND_OVER));
+    uint64_t before = op->layout.bytes;
+    if (!layout_add(&op->layout, &op->client->memory, item->data, bytes, item->ranges,
+                    item->range_count, is_copied ? PLACE_STAGED : PLACE_SHARED, error))
+        return false;
+    return layout_check_size(op->layout.bytes - before, bytes, error);
+}
+
+static void take_snapshot(tensord_op *op, Pb__Publish *publish)
+{
+    bool is_slow =
+        (publish->has_checksum ? op->layout.bytes : op->layout.stage_bytes) > CLIENT_BRIEF_COPY;
+    if (is_slow)
+        client_unlock(op->client);
+    layout_copy_in(&op->layout);
+    if (publish->has_checksum)
+        publish->checksum = layout_checksum(&op->layout);
+    if (is_slow)
+        client_relock(op->client);
+}
+
+bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
+                  const struct tensor_meta *meta, struct bytes user_data, struct error *error)
+{
+    if (!allocate_stage(op, error))
+        return false;
+    Pb__Meta meta_message = meta_to_proto(meta);
+    Pb__Publish publish = PB__PUBLISH__INIT;
+    publish.meta = &meta_message;
+    publish.readers = options->readers;
+    publish.keep = (op->flags & TENSORD_KEEP) != 0;
+    publish.ttl_ns = api_duration(options->ttl_ns);
+    publish.user_data = bytes_to_proto(user_data);
+    publish.has_checksum = (op->flags & TENSORD_CHECKSUM) != 0;
+    publish.keep_last = options->keep_last;
+    publish.unhurried = (op->flags & TENSORD_MORE) != 0;
+    publish.snapshot = !(op->flags & TENSORD_LEND);
+    publish.dies_with_client = (op->flags & OP_DIES_WITH_CLIENT) != 0;
+    if (!layout_refusal(&op->layout))
+        take_snapshot(op, &publish);
+
+    op->hold = HOLD_UNTIL_RELEASE;
+    struct arena arena;
+    arena_init(&arena, SIZE_MAX);
+    Pb__Request request = REQUEST(PUBLISH, .publish = &publish);
+    bool ok = layout_to_proto(&op->layout, &arena, &publish.ranges, &publish.n_ranges, error) &&
+              request_send(op, &request, error);
+    arena_release(&arena);
+    if (ok && publish.snapshot)
+        op->client->snapshot_bytes += op->layout.bytes;
+    return ok;
+}
