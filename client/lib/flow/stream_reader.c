@@ -128,13 +128,28 @@ static void read_piece(tensord_op *op)
         reader->piece->hold = HOLD_UNTIL_SUCCESS;
 }
 
+/* The daemon makes no report of NOT_FOUND for a request that does not wait, and the producer's
+ * stack is in the report. So that one code is asked for again. */
+static void pass_on_error(tensord_op *op)
+{
+    struct stream_reader *reader = reader_of(op);
+    tensord_op *marker = reader->marker;
+    if (!(marker->flags & TENSORD_NO_WAIT) ||
+        tensord_error_status(marker->error) != TENSORD_NOT_FOUND) {
+        flow_fail_with(op, api_error_copy(marker->error));
+        return;
+    }
+    reader->marker = ask(op, &marker->key, TENSORD_STAT, 0, PARTING_TIMEOUT);
+    flow_drop(marker);
+}
+
 static void advance(tensord_op *op)
 {
     struct stream_reader *reader = reader_of(op);
     if (reader->phase == READER_IDLE) {
         look(op);
     } else if (producers_error(reader->marker)) {
-        flow_fail_with(op, api_error_copy(reader->marker->error));
+        pass_on_error(op);
     } else if (reader->stream.flow.running || reader->phase == READER_READY) {
         return;
     } else if (reader->phase == READER_INQUIRING) {
@@ -193,7 +208,7 @@ static void release(tensord_op *op)
 
 static bool is_ready(const tensord_op *op)
 {
-    return reader_of(op)->phase == READER_READY && !op->is_busy;
+    return reader_of(op)->phase == READER_READY;
 }
 
 static bool start(tensord_op *op, const void *argument, struct error *error)

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <ftw.h>
+#include <jansson.h>
 #include <libgen.h>
 #include <limits.h>
 #include <signal.h>
@@ -153,6 +154,28 @@ tensord_release wait_for_release(tensord_op *op)
 void synchronise(tensord_client *client)
 {
     assert_ok(tensord_query(client, TENSORD_OPTIONS(query, .topic = "waits"), NULL, &failure));
+}
+
+size_t count_keys(tensord_client *client)
+{
+    tensord_op *op;
+    assert_ok(tensord_query(client, TENSORD_OPTIONS(query, .topic = "list"), &op, &failure));
+    json_t *page = json_loads(tensord_op_result(op)->json, 0, NULL);
+    size_t count = 0;
+    size_t position;
+    json_t *key;
+    ck_assert(json_is_array(json_object_get(page, "tensors")));
+    json_array_foreach (json_object_get(page, "tensors"), position, key)
+        count += strcmp(json_string_value(json_object_get(key, "state")), "published") == 0;
+    json_decref(page);
+    tensord_op_free(op);
+    return count;
+}
+
+void wait_until_empty(tensord_client *client)
+{
+    for (int64_t deadline = monotonic_now() + PATIENCE / 3; count_keys(client); usleep(5000))
+        ck_assert_msg(monotonic_now() < deadline, "%zu tensors stay", count_keys(client));
 }
 
 uint64_t next_random(uint64_t *state)

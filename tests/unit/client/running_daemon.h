@@ -56,6 +56,10 @@ tensord_release wait_for_release(tensord_op *op);
 /* Returns once the daemon has started all that `client` has sent. */
 void synchronise(tensord_client *client);
 
+/* How many tensors the user has in the table of the client's daemon. */
+size_t count_keys(tensord_client *client);
+void wait_until_empty(tensord_client *client);
+
 uint64_t next_random(uint64_t *state);
 
 /* Bytes that depend on the seed and their position. */
