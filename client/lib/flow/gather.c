@@ -104,6 +104,10 @@ static bool describe(tensord_op *op, struct error *error)
         const uint64_t words[] = {opened->key.boot, opened->key.publication};
         identity_add(&gather->publications, words, sizeof(words));
     }
+    if (gather->plan.sources->tensor && gather->plan.source_count > 1 && !gather->plan.join_count &&
+        gather->mode != TENSORD_OPEN)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "give the dim along which the shards join");
     op->described_by = gather->sources->opened;
     op->result = *first;
     parts_free(gather->parts);
