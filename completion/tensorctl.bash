@@ -21,11 +21,18 @@ _tensorctl_column() {
     done < <(tail -n +2 | sort -u -k 1,1)
 }
 
+_tensorctl_peers() {
+    _tensorctl_column < <("$program" "${where[@]}" status 2>/dev/null |
+        sed -n '/^Peers:/,/^[A-Z]/s/^  //p')
+}
+
 _tensorctl_value() {
     case $1 in
     FILE | MODEL | PATH) _tensorctl_files ;;
     FORMAT) _tensorctl_words 'npy safetensors shards raw' ;;
     USER) mapfile -t COMPREPLY < <(compgen -u -- "$current") ;;
+    LEVEL) _tensorctl_words 'low normal' ;;
+    HOSTS) _tensorctl_peers ;;
     TESTS) _tensorctl_words 'latency rate bandwidth' ;;
     TYPE) _tensorctl_words "$("$program" put x - --dtype '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;
     CODE) _tensorctl_words "$("$program" fail x --code '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;
@@ -38,8 +45,7 @@ _tensorctl_argument() {
     drop:0 | ls:0 | clear:0 | abort:0) _tensorctl_column < <("$program" "${where[@]}" ls 2>/dev/null) ;;
     get:0 | stat:0 | decline:0 | renew:0 | ping:0 | doctor:0 | bench:0)
         _tensorctl_words local
-        _tensorctl_column < <("$program" "${where[@]}" status 2>/dev/null |
-            sed -n '/^Peers:/,/^[A-Z]/s/^  //p')
+        _tensorctl_peers
         ;;
     esac
 }

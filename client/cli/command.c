@@ -87,6 +87,23 @@ bool flags_exclude(const struct invocation *call, const struct flag *one, const 
                      other->name);
 }
 
+bool flag_needs(const struct invocation *call, const struct flag *dependent,
+                const struct flag *needed, struct error *error)
+{
+    return !flag_is_set(call, dependent) || flag_is_set(call, needed) ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "--%s needs --%s", dependent->name,
+                     needed->name);
+}
+
+bool flag_excludes_all(const struct invocation *call, const struct flag *flag,
+                       const struct flag *const *others, struct error *error)
+{
+    for (; *others; others++)
+        if (!flags_exclude(call, flag, *others, error))
+            return false;
+    return true;
+}
+
 static const char *trim(char *word)
 {
     while (isspace((unsigned char)*word))

@@ -87,6 +87,14 @@ bool flag_duration(const struct invocation *call, const struct flag *flag, int64
 bool flags_exclude(const struct invocation *call, const struct flag *one, const struct flag *other,
                    struct error *error);
 
+/* Fails if `dependent` was given without `needed`. */
+bool flag_needs(const struct invocation *call, const struct flag *dependent,
+                const struct flag *needed, struct error *error);
+
+/* Fails if `flag` was given with any of `others`, which come from FLAGS. */
+bool flag_excludes_all(const struct invocation *call, const struct flag *flag,
+                       const struct flag *const *others, struct error *error);
+
 /* The words between commas, without the spaces around them. Start with zeros. */
 struct word_list {
     const char **words;

@@ -11,6 +11,13 @@ const struct flag format_flag = {"format", "FORMAT",
                                  "npy, safetensors, shards or raw; default: by FILE", 0};
 
 static struct destination *volatile open_destination;
+static volatile sig_atomic_t deferred_signal;
+
+static bool has_deferred_signal(void *context)
+{
+    (void)context;
+    return deferred_signal != 0;
+}
 
 static bool parse_format(const char *name, tensord_format *format, struct error *error)
 {
@@ -36,6 +43,8 @@ bool destination_parse(struct destination *destination, const struct invocation 
     if (!options->path || !*options->path)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "get needs -o FILE, or `-o -` for standard output");
+    if (flag_is_set(call, &stream_flag))
+        options->should_stop = has_deferred_signal;
     const char *format = flag_value(call, &format_flag);
     if (format && !parse_format(format, &options->format, error))
         return false;
@@ -48,15 +57,20 @@ bool destination_parse(struct destination *destination, const struct invocation 
 
 static void on_signal(int number)
 {
+    if (open_destination && open_destination->options.should_stop && !deferred_signal) {
+        deferred_signal = number;
+        return;
+    }
     if (open_destination)
         tensord_output_abandon(open_destination->output);
+    signal(number, SIG_DFL);
     raise(number);
 }
 
 static void catch_signals(void)
 {
     static const int endings[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU};
-    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+    const struct sigaction action = {.sa_handler = on_signal};
     for (size_t i = 0; i < ARRAY_SIZE(endings); i++) {
         struct sigaction before;
         if (sigaction(endings[i], NULL, &before) == 0 && before.sa_handler == SIG_DFL)
@@ -87,4 +101,10 @@ void destination_close(struct destination *destination)
     tensord_output_free(destination->output);
     destination->output = NULL;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void destination_raise_deferred_signal(void)
+{
+    if (deferred_signal)
+        raise(deferred_signal);
 }

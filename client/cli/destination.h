@@ -19,3 +19,7 @@ bool destination_parse(struct destination *destination, const struct invocation 
 bool destination_open(struct destination *destination, struct error *error);
 
 void destination_close(struct destination *destination);
+
+/* With --stream, the first signal only stops the call, so that the producer learns that this reader
+ * has left. Once the connection is closed, this ends the program by that signal. */
+void destination_raise_deferred_signal(void);

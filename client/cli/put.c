@@ -5,6 +5,7 @@
 #include "client/cli/shape.h"
 #include "client/files/tensord_files.h"
 #include "common/dtype.h"
+#include "common/units.h"
 
 static const struct flag readers_flag = {"readers", "N", "stay for N readers; default 1", 0};
 static const struct flag keep_flag = {"keep", NULL, "stay for any number of readers", 0};
@@ -13,11 +14,14 @@ static const struct flag keep_last_flag = {"keep-last", "K",
 static const struct flag dtype_flag = {"dtype", "TYPE", "FILE is raw elements of this type", 0};
 static const struct flag shape_flag = {"shape", "DIMS", "their shape, as 2,3; default: one row", 0};
 static const struct flag dead_flag = {"dead", NULL, "say that this step has no value; no FILE", 0};
+static const struct flag window_flag = {"window", "SIZE",
+                                        "the most memory that a stream holds; default 1G", 0};
 
 struct put {
     struct tensord_file_options input;
     int64_t readers;
     int64_t keep_last;
+    uint64_t window;
     struct tensor_meta raw; /* what --dtype and --shape say */
 };
 
@@ -50,6 +54,21 @@ static bool parse_raw_meta(const struct invocation *call, struct tensor_meta *me
            error_prefix(error, "--shape");
 }
 
+static bool parse_stream(const struct invocation *call, struct put *put, struct error *error)
+{
+    if (!flag_excludes_all(call, &stream_flag,
+                           FLAGS(&keep_flag, &keep_last_flag, &ttl_flag, &dtype_flag, &dead_flag),
+                           error) ||
+        !flag_needs(call, &window_flag, &stream_flag, error) ||
+        !flag_needs(call, &timeout_flag, &stream_flag, error))
+        return false;
+    const char *window = flag_value(call, &window_flag);
+    if (window && !units_parse_size(window, &put->window, error))
+        return error_prefix(error, "--window");
+    return !window || put->window > 0 ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "--window must be above 0");
+}
+
 static bool prepare(struct session *session, void *state, struct error *error)
 {
     const struct invocation *call = session->call;
@@ -65,7 +84,7 @@ static bool prepare(struct session *session, void *state, struct error *error)
            flags_exclude(call, &dead_flag, &dtype_flag, error) &&
            flag_integer(call, &readers_flag, 1, INT32_MAX, &put->readers, error) &&
            flag_integer(call, &keep_last_flag, 1, INT32_MAX, &put->keep_last, error) &&
-           parse_raw_meta(call, &put->raw, error);
+           parse_raw_meta(call, &put->raw, error) && parse_stream(call, put, error);
 }
 
 static bool publish(struct session *session, void *state, struct error *error)
@@ -100,9 +119,28 @@ static bool publish(struct session *session, void *state, struct error *error)
     return true;
 }
 
+static bool publish_stream(struct session *session, void *state, struct error *error)
+{
+    const struct put *put = state;
+    const struct invocation *call = session->call;
+    int64_t started = monotonic_now();
+    tensord_error *failure;
+    tensord_status status = tensord_publish_file_stream(
+        session->client,
+        TENSORD_OPTIONS(stream, .flags = flag_is_set(call, &checksum_flag) ? TENSORD_CHECKSUM : 0,
+                        .site = session->site, .name = call->arguments[0],
+                        .step = session->settings.step, .timeout_ns = session->settings.timeout,
+                        .window = put->window, .readers = (uint32_t)put->readers),
+        &put->input, &failure);
+    progress_end();
+    return status == TENSORD_OK ? session_show_stream(session, call->arguments[0], started, error)
+                                : adopt_failure(failure, error);
+}
+
 static enum exit_code run(const struct invocation *call, struct error *error)
 {
-    return session_run(call, prepare, publish, &(struct put){0}, error);
+    return session_run(call, prepare, flag_is_set(call, &stream_flag) ? publish_stream : publish,
+                       &(struct put){0}, error);
 }
 
 const struct command put_command = {
@@ -112,9 +150,10 @@ const struct command put_command = {
     .most_arguments = 2,
     .summary = "Publish a file on this host, and print its reference",
     .details = "FILE is .npy, .safetensors, a folder of shards with its index, or raw bytes with\n"
-               "--dtype and --shape. `-` is standard input.\n",
+               "--dtype and --shape. `-` is standard input.\n"
+               "With --stream it prints nothing, and waits until the readers have it all.\n",
     .flags = FLAGS(&step_flag, &readers_flag, &keep_flag, &keep_last_flag, &ttl_flag, &dtype_flag,
-                   &shape_flag, &dead_flag, &checksum_flag, &namespace_flag, &debug_info_flag,
-                   &handle_flag, &json_flag),
+                   &shape_flag, &dead_flag, &stream_flag, &window_flag, &timeout_flag,
+                   &checksum_flag, &namespace_flag, &debug_info_flag, &handle_flag, &json_flag),
     .run = run,
 };

@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <strings.h>
 #include <unistd.h>
 
 #define REPORT_MAX (64 * KIB)
@@ -21,6 +22,12 @@ const struct flag timeout_flag = {"timeout", "SECONDS", "how long to wait at mos
 const struct flag checksum_flag = {"checksum", NULL, "verify the bytes from end to end", 0};
 const struct flag newest_flag = {"newest", NULL, "take the highest step at or after --step", 0};
 const struct flag no_wait_flag = {"no-wait", NULL, "fail at once if it is not published yet", 0};
+const struct flag priority_flag = {"priority", "LEVEL",
+                                   "low lets this host's other receives go first", 0};
+const struct flag wait_for_peer_flag = {"wait-for-peer", NULL,
+                                        "keep trying a peer that refuses connections", 0};
+const struct flag stream_flag = {"stream", NULL, "move a checkpoint that need not fit in memory",
+                                 0};
 const struct flag debug_info_flag = {
     "debug-info", "MODEL", "report the call stack of --handle in this PyTorch archive", 0};
 const struct flag handle_flag = {"handle", "H", "a debug handle of --debug-info", 0};
@@ -143,14 +150,14 @@ enum exit_code session_run(const struct invocation *call, session_step *prepare,
     return exit_code_of(succeeded);
 }
 
-static bool check_reference(const struct invocation *call, struct error *error)
+static bool check_reference(const struct invocation *call, const char *text, struct error *error)
 {
     struct tensord_reference reference;
-    if (tensord_reference_parse(call->arguments[0], &reference, NULL) != TENSORD_OK)
+    if (tensord_reference_parse(text, &reference, NULL) != TENSORD_OK)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "%s takes PEER NAME, or a reference as put prints it, and \"%.100s\" is "
                          "not one",
-                         call->command->name, call->arguments[0]);
+                         call->command->name, text);
     if (flag_is_set(call, &step_flag) || flag_is_set(call, &newest_flag) ||
         flag_is_set(call, &namespace_flag))
         return error_set(error, STATUS_INVALID_ARGUMENT,
@@ -158,23 +165,47 @@ static bool check_reference(const struct invocation *call, struct error *error)
     return true;
 }
 
-bool session_parse_source(struct session *session, struct tensord_receive_options *options,
-                          struct error *error)
+static bool parse_receive_flags(const struct invocation *call, uint64_t *flags, struct error *error)
+{
+    const char *priority = flag_value(call, &priority_flag);
+    bool is_low = priority && strcasecmp(priority, "low") == 0;
+    if (priority && !is_low && strcasecmp(priority, "normal") != 0)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "--priority is low or normal, not \"%.100s\"", priority);
+    *flags |= (flag_is_set(call, &newest_flag) ? TENSORD_NEWEST : 0) |
+              (flag_is_set(call, &no_wait_flag) ? TENSORD_NO_WAIT | TENSORD_FAIL_FAST : 0) |
+              (flag_is_set(call, &checksum_flag) ? TENSORD_CHECKSUM : 0) |
+              (flag_is_set(call, &wait_for_peer_flag) ? TENSORD_WAIT_FOR_PEER : 0) |
+              (is_low ? TENSORD_LOW_PRIORITY : 0);
+    return flags_exclude(call, &no_wait_flag, &wait_for_peer_flag, error);
+}
+
+bool session_parse_source(struct session *session, const char *source,
+                          struct tensord_receive_options *options, struct error *error)
 {
     const struct invocation *call = session->call;
     options->size = sizeof(*options);
     options->timeout_ns = session->settings.timeout;
-    options->flags |= (flag_is_set(call, &newest_flag) ? TENSORD_NEWEST : 0) |
-                      (flag_is_set(call, &no_wait_flag) ? TENSORD_NO_WAIT | TENSORD_FAIL_FAST : 0) |
-                      (flag_is_set(call, &checksum_flag) ? TENSORD_CHECKSUM : 0);
+    if (!parse_receive_flags(call, &options->flags, error))
+        return false;
     if (call->argument_count == 1) {
-        options->reference = call->arguments[0];
-        return check_reference(call, error);
+        options->reference = source;
+        return check_reference(call, source, error);
     }
-    options->peer = call->arguments[0];
+    options->peer = source;
     options->name = call->arguments[1];
     options->step = session->settings.step;
     return check_peer(options->peer, error) && check_name(options->name, false, error);
+}
+
+bool session_await(struct session *session, struct error *error)
+{
+    progress_start("receiving", 0);
+    while (tensord_wait(session->op, WAIT_STEP) != TENSORD_READY)
+        progress_advance(0);
+    progress_end();
+    tensord_error *failure;
+    return tensord_op_status(session->op, &failure) == TENSORD_OK || adopt_failure(failure, error);
 }
 
 bool session_receive(struct session *session, struct tensord_receive_options *options,
@@ -183,14 +214,9 @@ bool session_receive(struct session *session, struct tensord_receive_options *op
     tensord_error *failure;
     options->flags |= TENSORD_ASYNC;
     options->site = session->site;
-    if (tensord_receive(session->client, options, &session->op, &failure) != TENSORD_OK)
-        return adopt_failure(failure, error);
-
-    progress_start("receiving", 0);
-    while (tensord_wait(session->op, WAIT_STEP) != TENSORD_READY)
-        progress_advance(0);
-    progress_end();
-    return tensord_op_status(session->op, &failure) == TENSORD_OK || adopt_failure(failure, error);
+    return tensord_receive(session->client, options, &session->op, &failure) == TENSORD_OK
+               ? session_await(session, error)
+               : adopt_failure(failure, error);
 }
 
 json_t *session_query(struct session *session, const char *topic, const char *name,
@@ -257,11 +283,28 @@ json_t *session_describe_result(struct session *session,
     if (options->reference)
         tensord_reference_parse(options->reference, &reference, NULL);
     const struct tensord_result *result = tensord_op_result(session->op);
-    struct tensor_meta meta = meta_of_tensor(result->tensor);
+    const struct tensord_tensor *part = tensord_op_part(session->op, 0);
+    struct tensor_meta meta = meta_of_tensor(part && !result->is_group ? part : result->tensor);
+    if (part && result->is_group) {
+        meta.bytes = 0;
+        for (size_t i = 0; (part = tensord_op_part(session->op, i)); i++)
+            meta.bytes += part->bytes;
+        meta.dims[0] = meta.bytes;
+    }
     return json_pack("{so sI ss? so sI sb sb so}", "name",
                      json_of_string(options->reference ? reference.name : options->name), "step",
                      (json_int_t)result->step, "dtype", tensord_dtype_name(meta.dtype), "shape",
                      json_of_shape(&meta), "bytes", (json_int_t)meta.bytes, "dead", result->dead,
                      "group", result->is_group, "reference",
                      json_of_string(tensord_op_reference(session->op)));
+}
+
+bool session_show_stream(const struct session *session, const char *name, int64_t started,
+                         struct error *error)
+{
+    return !flag_is_set(session->call, &json_flag) ||
+           print_json(json_pack("{so sI sf}", "name", json_of_string(name), "step",
+                                (json_int_t)session->settings.step, "seconds",
+                                (double)(monotonic_now() - started) / SECOND),
+                      error);
 }

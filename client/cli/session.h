@@ -8,7 +8,8 @@
 #include <jansson.h>
 
 extern const struct flag namespace_flag, step_flag, ttl_flag, timeout_flag, checksum_flag;
-extern const struct flag newest_flag, no_wait_flag, debug_info_flag, handle_flag;
+extern const struct flag newest_flag, no_wait_flag, priority_flag, wait_for_peer_flag;
+extern const struct flag stream_flag, debug_info_flag, handle_flag;
 
 /* What the flags above, and --socket, say. */
 struct session_settings {
@@ -46,11 +47,15 @@ void session_close(struct session *session);
 bool check_name(const char *name, bool is_prefix, struct error *error);
 bool check_peer(const char *peer, struct error *error);
 
-/* Fills in the key and the timeout, from `PEER NAME` or `REFERENCE` and the flags. */
-bool session_parse_source(struct session *session, struct tensord_receive_options *options,
-                          struct error *error);
+/* Fills in the key, the timeout and the flags. `source` is the PEER of `PEER NAME`, or with one
+ * argument a REFERENCE. */
+bool session_parse_source(struct session *session, const char *source,
+                          struct tensord_receive_options *options, struct error *error);
 
-/* Receives into `session->op`, and shows on a terminal how long it has waited. */
+/* Waits for `session->op`, and shows on a terminal how long it has waited. */
+bool session_await(struct session *session, struct error *error);
+
+/* Receives into `session->op`. */
 bool session_receive(struct session *session, struct tensord_receive_options *options,
                      struct error *error);
 
@@ -76,3 +81,7 @@ const char *session_failure_report(void);
 /* {"name", "step", "dtype", "shape", "bytes", "dead", "group", "reference"} for a receive. */
 json_t *session_describe_result(struct session *session,
                                 const struct tensord_receive_options *options);
+
+/* With --json, prints {"name", "step", "seconds"} for a stream that has ended. */
+bool session_show_stream(const struct session *session, const char *name, int64_t started,
+                         struct error *error);

@@ -11,9 +11,10 @@ static bool prepare(struct session *session, void *state, struct error *error)
 {
     struct tensord_receive_options *options = state;
     options->ttl_ns = session->settings.ttl;
-    if (!flag_is_set(session->call, &wait_flag) && !session->settings.timeout)
+    if (!flag_is_set(session->call, &wait_flag) &&
+        !flag_is_set(session->call, &wait_for_peer_flag) && !session->settings.timeout)
         options->flags |= TENSORD_NO_WAIT | TENSORD_FAIL_FAST;
-    return session_parse_source(session, options, error);
+    return session_parse_source(session, session->call->arguments[0], options, error);
 }
 
 static json_t *list_group(const tensord_group *group)
@@ -93,8 +94,8 @@ const struct command stat_command = {
     .least_arguments = 1,
     .most_arguments = 2,
     .summary = "Show a tensor's dtype and shape, or a group's contents, without reading it",
-    .flags =
-        FLAGS(&step_flag, &newest_flag, &wait_flag, &timeout_flag, &namespace_flag, &json_flag),
+    .flags = FLAGS(&step_flag, &newest_flag, &wait_flag, &wait_for_peer_flag, &timeout_flag,
+                   &namespace_flag, &json_flag),
     .run = run,
 };
 

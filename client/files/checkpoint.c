@@ -74,7 +74,7 @@ static bool read_index(struct index_file *index, struct error *error)
 {
     struct source source;
     size_t size;
-    uint8_t *text = source_open(&source, index->path, error)
+    uint8_t *text = source_open(&source, index->path, NULL, error)
                         ? source_read_rest(&source, SHARD_INDEX_MAX, &size, error)
                         : NULL;
     source_close(&source);
@@ -114,7 +114,7 @@ static bool open_shard(struct checkpoint *checkpoint, struct index_file *index, 
     snprintf(path, sizeof(path), "%.*s%s", (int)(index->name - index->path), index->path, file);
     const struct safetensors_header *header = &checkpoint->files[checkpoint->file_count].header;
     struct source source;
-    bool is_open = source_open(&source, path, error) &&
+    bool is_open = source_open(&source, path, checkpoint->meter, error) &&
                    add_file(checkpoint, &source, path, error) &&
                    check_against_index(index, file, header, error);
     source_close(&source);
@@ -182,10 +182,8 @@ bool checkpoint_open_index(struct checkpoint *checkpoint, const char *path, stru
     return is_open;
 }
 
-bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct meter *meter,
-                     struct error *error)
+bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct error *error)
 {
-    file->source.meter = meter;
     return (source_read(&file->source, into, size, error) &&
             (file->source.position < file->end || source_expect_end(&file->source, error))) ||
            error_prefix(error, "%s", file->label);

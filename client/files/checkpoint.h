@@ -12,8 +12,9 @@ struct checkpoint_file {
     uint64_t end; /* the size that the header gives the file */
 };
 
-/* Start with zeros, and close it whatever the result. */
+/* Set `meter`, leave the rest zero, and close it whatever the result. */
 struct checkpoint {
+    struct meter *meter;
     struct checkpoint_file *files;
     size_t file_count;
     size_t tensor_count;
@@ -28,8 +29,7 @@ bool checkpoint_open_file(struct checkpoint *checkpoint, struct source *source, 
 bool checkpoint_open_index(struct checkpoint *checkpoint, const char *path, struct error *error);
 
 /* Reads the next `size` bytes of a file's tensors. After its last byte, it expects the end. */
-bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct meter *meter,
-                     struct error *error);
+bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct error *error);
 
 void checkpoint_close(struct checkpoint *checkpoint);
 

@@ -9,18 +9,18 @@
 #include <limits.h>
 #include <stdlib.h>
 
-static bool open_file(struct input *input, const char *path, bool is_raw, struct error *error)
+static bool open_file(struct file_input *input, const char *path, bool is_raw, struct error *error)
 {
     if (!(input->label = strdup(strcmp(path, "-") == 0 ? "standard input" : path)))
         return error_no_memory(error);
-    if (!source_open(&input->source, path, error))
+    if (!source_open(&input->source, path, &input->meter, error))
         return error_prefix(error, "%s", input->label);
     input->is_group = !is_raw && !npy_has_magic(source_start(&input->source));
     return !input->is_group ||
            checkpoint_open_file(&input->checkpoint, &input->source, input->label, error);
 }
 
-static bool open_index(struct input *input, const char *path, struct error *error)
+static bool open_index(struct file_input *input, const char *path, struct error *error)
 {
     input->is_group = true;
     if (!(input->label = strdup(path)))
@@ -43,7 +43,7 @@ static size_t find_files(DIR *entries, const char *folder, const char *suffix, c
     return count;
 }
 
-static bool open_folder(struct input *input, const char *folder, struct error *error)
+static bool open_folder(struct file_input *input, const char *folder, struct error *error)
 {
     DIR *entries = opendir(folder);
     if (!entries)
@@ -66,15 +66,19 @@ static bool open_folder(struct input *input, const char *folder, struct error *e
                      files);
 }
 
-bool input_open(struct input *input, const char *path, bool is_raw, struct error *error)
+bool input_open(struct file_input *input, const struct tensord_file_options *options, bool is_raw,
+                struct error *error)
 {
+    const char *path = options->path;
+    input->meter = meter_for(options);
+    input->checkpoint.meter = &input->meter;
     if (!is_raw && format_of_path(path) == TENSORD_FORMAT_SHARDS)
         return open_folder(input, path, error);
     return !is_raw && has_suffix(path, SHARD_INDEX_SUFFIX) ? open_index(input, path, error)
                                                            : open_file(input, path, is_raw, error);
 }
 
-void input_close(struct input *input)
+void input_close(struct file_input *input)
 {
     checkpoint_close(&input->checkpoint);
     source_close(&input->source);

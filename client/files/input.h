@@ -4,8 +4,9 @@
 #include "client/files/checkpoint.h"
 
 /* Start with zeros, and close it whatever the result. */
-struct input {
+struct file_input {
     char *label; /* the file that was chosen, for errors */
+    struct meter meter;
     bool is_group;
     struct checkpoint checkpoint; /* a group */
     struct source source;         /* otherwise */
@@ -13,6 +14,7 @@ struct input {
 
 /* A .npy or .safetensors file, told by its first bytes; or shards, by their folder or index. With
  * `is_raw`, any file. */
-bool input_open(struct input *input, const char *path, bool is_raw, struct error *error);
+bool input_open(struct file_input *input, const struct tensord_file_options *options, bool is_raw,
+                struct error *error);
 
-void input_close(struct input *input);
+void input_close(struct file_input *input);

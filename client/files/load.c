@@ -30,8 +30,7 @@ static void *add_block_for(struct payload *payload, struct source *source, uint6
                            struct error *error)
 {
     void *data = add_block(payload, size, error);
-    source->meter = &payload->meter;
-    meter_start(&payload->meter, size);
+    meter_start(source->meter, size);
     return data;
 }
 
@@ -90,8 +89,7 @@ static bool load_unsized(struct payload *payload, struct source *source,
 {
     if (!(payload->ranges = calloc(PAYLOAD_BLOCKS_MAX, sizeof(*payload->ranges))))
         return error_no_memory(error);
-    source->meter = &payload->meter;
-    meter_start(&payload->meter, 0);
+    meter_start(source->meter, 0);
     while (source_has_more(source)) {
         uint64_t room = roundup(MAX(source->position / 8, 1), PIPE_PIECE_MIN);
         void *data = add_block(payload, room, error);
@@ -130,7 +128,7 @@ static bool load_raw(struct payload *payload, struct source *source,
            source_expect_end(source, error);
 }
 
-static bool load_tensor(struct payload *payload, struct input *input,
+static bool load_tensor(struct payload *payload, struct file_input *input,
                         struct tensord_publish_options *options, struct error *error)
 {
     if (!(options->dtype ? load_raw : load_npy)(payload, &input->source, options, error))
@@ -142,7 +140,7 @@ static bool load_tensor(struct payload *payload, struct input *input,
     return true;
 }
 
-static bool load_group(struct payload *payload, struct input *input,
+static bool load_group(struct payload *payload, struct file_input *input,
                        struct tensord_publish_options *options, struct error *error)
 {
     struct checkpoint *checkpoint = &input->checkpoint;
@@ -152,12 +150,11 @@ static bool load_group(struct payload *payload, struct input *input,
     if (!data)
         return error_prefix(error, "%s", input->label);
 
-    meter_start(&payload->meter, checkpoint->data_size);
+    meter_start(&input->meter, checkpoint->data_size);
     struct tensord_item *item = payload->items;
     for (size_t i = 0; i < checkpoint->file_count; i++) {
         const struct safetensors_header *header = &checkpoint->files[i].header;
-        if (!checkpoint_read(&checkpoint->files[i], data, header->data_size, &payload->meter,
-                             error))
+        if (!checkpoint_read(&checkpoint->files[i], data, header->data_size, error))
             return false;
         for (size_t j = 0; j < header->count; j++)
             *item++ = item_of_entry(&header->entries[j], data + header->entries[j].offset);
@@ -171,7 +168,7 @@ static bool load_group(struct payload *payload, struct input *input,
     return true;
 }
 
-bool payload_load(struct payload *payload, struct input *input,
+bool payload_load(struct payload *payload, struct file_input *input,
                   struct tensord_publish_options *options, struct error *error)
 {
     options->flags |= TENSORD_HAND_OVER; /* nothing here writes the memory again */

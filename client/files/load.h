@@ -7,10 +7,9 @@
 /* A pipe's pieces grow by an eighth each, so this many hold more than any memory. */
 #define PAYLOAD_BLOCKS_MAX 192
 
-/* Set `client` and `meter`, leave the rest zero, and release it whatever the result. */
+/* Set `client`, leave the rest zero, and release it whatever the result. */
 struct payload {
     tensord_client *client;
-    struct meter meter;
 
     tensord_block *blocks[PAYLOAD_BLOCKS_MAX];
     size_t block_count;
@@ -20,7 +19,7 @@ struct payload {
 };
 
 /* Fills in the contents of `options`, which then point into `payload` and `input`. */
-bool payload_load(struct payload *payload, struct input *input,
+bool payload_load(struct payload *payload, struct file_input *input,
                   struct tensord_publish_options *options, struct error *error);
 
 void payload_release(struct payload *payload);

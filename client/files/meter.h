@@ -1,29 +1,27 @@
-/* Counts the bytes that are read or written, for the caller's on_progress. */
+/* Counts the bytes that are read or written, tells the caller, and asks whether to go on. */
 #pragma once
 
-#include <stdint.h>
+#include "client/files/tensord_files.h"
+#include "common/error.h"
 
 struct meter {
     void (*on_progress)(void *context, uint64_t done, uint64_t total); /* may be NULL */
+    bool (*should_stop)(void *context);                                /* may be NULL */
     void *context;
     uint64_t done;
     uint64_t total;
+    bool is_started; /* headers are read before, and are not counted */
+    bool is_stopped;
 };
 
-/* A `total` of 0 is unknown. */
-static inline void meter_start(struct meter *meter, uint64_t total)
-{
-    meter->done = 0;
-    meter->total = total;
-    if (meter->on_progress)
-        meter->on_progress(meter->context, 0, total);
-}
+struct meter meter_for(const struct tensord_file_options *options);
 
-/* Accepts NULL. */
-static inline void meter_advance(struct meter *meter, uint64_t bytes)
-{
-    if (!meter || !meter->on_progress || bytes == 0)
-        return;
-    meter->done += bytes;
-    meter->on_progress(meter->context, meter->done, meter->total);
-}
+/* A `total` of 0 is unknown. */
+void meter_start(struct meter *meter, uint64_t total);
+
+/* These accept a NULL meter. Once the caller has asked to stop, that stays so. */
+void meter_advance(struct meter *meter, uint64_t bytes);
+bool meter_is_stopped(struct meter *meter);
+
+/* Fails as CANCELLED if it is stopped. */
+bool meter_check(struct meter *meter, struct error *error);

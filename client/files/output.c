@@ -16,7 +16,7 @@ static bool open_output(const struct tensord_file_options *options, tensord_outp
     if (!output)
         return error_no_memory(error);
     output->format = format;
-    sink_set_init(&output->sinks, (struct meter){options->on_progress, options->context, 0, 0});
+    sink_set_init(&output->sinks, meter_for(options));
     *result = output; /* before any file is made, for tensord_output_abandon */
 
     if (!(output->path = strdup(options->path)))

@@ -248,6 +248,8 @@ bool safetensors_write(struct sink *sink, struct safetensors_entry *entries, siz
 
     for (const struct safetensors_entry *entry = entries; is_fine && entry < entries + count;
          entry++)
-        is_fine = sink_write(sink, entry->data, entry->meta.bytes, error);
+        is_fine = entry->backlog ? backlog_move(entry->backlog, entry->backlog_offset,
+                                                entry->meta.bytes, sink, error)
+                                 : sink_write(sink, entry->data, entry->meta.bytes, error);
     return is_fine;
 }

@@ -1,7 +1,7 @@
 /* The .safetensors format: a size, a JSON header, and the tensors' bytes without gaps. */
 #pragma once
 
-#include "client/files/sink.h"
+#include "client/files/backlog.h"
 #include "client/files/source.h"
 #include "common/tensor.h"
 
@@ -12,8 +12,12 @@
 struct safetensors_entry {
     const char *name;
     struct tensor_meta meta;
-    uint64_t offset;  /* read: where its bytes are in the data */
-    const void *data; /* to be written */
+    uint64_t offset; /* read: where its bytes are in the data */
+
+    /* To be written: from memory, or from a backlog. */
+    const void *data;
+    struct backlog *backlog;
+    uint64_t backlog_offset;
 };
 
 struct safetensors_header {

@@ -7,6 +7,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdio_ext.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/random.h>
@@ -20,7 +21,8 @@ struct sink {
     struct sink_set *set;
     TAILQ_ENTRY(sink) links;
     char *label;
-    FILE *stream;
+    int fd;
+    FILE *stream; /* a buffer in front of `fd` */
     bool is_committed;
 
     /* Written directly. */
@@ -75,6 +77,8 @@ void sink_set_abandon(const struct sink_set *set)
 
 static bool cannot_write(const struct sink *sink, int errno_value, struct error *error)
 {
+    if (sink->set->meter.is_stopped)
+        return meter_check(&sink->set->meter, error);
     return error_set_errno(error, errno_value, "cannot write %s", sink->label);
 }
 
@@ -86,6 +90,7 @@ static struct sink *sink_new(struct sink_set *set, const char *label, struct err
         error_no_memory(error);
         return NULL;
     }
+    sink->fd = -1;
     sink->first_size = -1;
     sink->set = set;
     sigset_t before = hold_signals();
@@ -149,23 +154,42 @@ static int open_replacement(struct sink *sink, const char *path)
 static int open_path(struct sink *sink, const char *path)
 {
     struct stat status;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-        return open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+        int fd;
+        do /* a FIFO waits for its reader */
+            fd = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
+        while (fd < 0 && errno == EINTR && !meter_is_stopped(&sink->set->meter));
+        return fd;
+    }
     char behind_links[PATH_MAX];
     return open_replacement(sink, realpath(path, behind_links) ? behind_links : path);
 }
 
+/* The stream's own write would fail whenever a signal's handler interrupts it. */
+static ssize_t write_all(void *cookie, const char *data, size_t size)
+{
+    struct sink *sink = cookie;
+    size_t done = 0;
+    while (done < size && !meter_is_stopped(&sink->set->meter)) {
+        ssize_t count = write(sink->fd, data + done, size - done);
+        if (count < 0 && errno != EINTR)
+            break;
+        done += (size_t)MAX(count, 0);
+    }
+    return (ssize_t)done;
+}
+
 static struct sink *finish_opening(struct sink *sink, int fd, struct error *error)
 {
+    sink->fd = fd;
     if (fd >= 0 && isatty(fd))
         error_set(error, STATUS_INVALID_ARGUMENT,
                   "a tensor's bytes would garble the terminal; name a file, or use a pipe");
-    else if (fd >= 0 && (sink->stream = fdopen(fd, "wb")))
+    else if (fd >= 0 &&
+             (sink->stream = fopencookie(sink, "wb", (cookie_io_functions_t){.write = write_all})))
         return sink;
     else
         cannot_write(sink, errno, error);
-    if (fd >= 0)
-        close(fd);
     sink_close(sink);
     return NULL;
 }
@@ -196,6 +220,11 @@ struct sink *sink_open_in(struct sink_set *set, const char *folder, const char *
 bool sink_is_new_file(const struct sink *sink)
 {
     return sink->path && access(sink->path, F_OK) != 0;
+}
+
+const char *sink_folder(const struct sink *sink)
+{
+    return sink->folder;
 }
 
 bool sink_write(struct sink *sink, const void *data, uint64_t size, struct error *error)
@@ -236,7 +265,7 @@ static bool pipe_is_abandoned(int fd)
 
 static bool sync_data(struct sink *sink, struct error *error)
 {
-    int fd = fileno(sink->stream);
+    int fd = sink->fd;
     if (fflush(sink->stream) != 0 || (fsync(fd) != 0 && errno != EINVAL && errno != EROFS))
         return cannot_write(sink, errno, error);
     return !pipe_is_abandoned(fd) || cannot_write(sink, EPIPE, error);
@@ -247,7 +276,7 @@ static bool give_name(struct sink *sink, struct error *error)
     if (!sink->path || sink->is_linked)
         return true;
     char own[32];
-    snprintf(own, sizeof(own), "/proc/self/fd/%d", fileno(sink->stream));
+    snprintf(own, sizeof(own), "/proc/self/fd/%d", sink->fd);
     sink->is_linked = linkat(AT_FDCWD, own, AT_FDCWD, sink->temporary, AT_SYMLINK_FOLLOW) == 0;
     return sink->is_linked || cannot_write(sink, errno, error);
 }
@@ -293,8 +322,12 @@ void sink_close(struct sink *sink)
 {
     if (!sink)
         return;
-    if (sink->stream)
+    if (sink->stream) {
+        __fpurge(sink->stream); /* what is still buffered was not committed */
         fclose(sink->stream);
+    }
+    if (sink->fd >= 0)
+        close(sink->fd);
     sigset_t before = hold_signals();
     remove_unfinished(sink);
     TAILQ_REMOVE(&sink->set->open, sink, links);
@@ -309,7 +342,7 @@ void sink_close(struct sink *sink)
 bool sink_set_make_folder(struct sink_set *set, const char *path, struct error *error)
 {
     sigset_t before = hold_signals();
-    if (mkdir(path, 0777) == 0)
+    if (!set->new_folder && mkdir(path, 0777) == 0)
         set->new_folder = path;
     bool is_there = set->new_folder || errno == EEXIST ||
                     error_set_errno(error, errno, "cannot make the folder %s", path);
@@ -325,4 +358,18 @@ void sink_set_release(struct sink_set *set)
         sink_close(sink);
     if (set->new_folder)
         rmdir(set->new_folder); /* fails, as it should, if files were committed there */
+}
+
+int scratch_file_open(const char *folder, struct error *error)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof(path), "%s/.tensord-XXXXXX", folder);
+    sigset_t before = hold_signals();
+    int fd = mkostemp(path, O_CLOEXEC);
+    if (fd >= 0)
+        unlink(path);
+    else
+        error_set_errno(error, errno, "cannot make a temporary file in %s", folder);
+    release_signals(before);
+    return fd;
 }

@@ -41,7 +41,13 @@ struct sink *sink_open_in(struct sink_set *set, const char *folder, const char *
 /* Whether nothing has its path yet. */
 bool sink_is_new_file(const struct sink *sink);
 
+/* The folder of its file, or NULL for a pipe or a device. */
+const char *sink_folder(const struct sink *sink);
+
 bool sink_write(struct sink *sink, const void *data, uint64_t size, struct error *error);
 
 /* Takes it out of its set, and removes it unless it was committed. Accepts NULL. */
 void sink_close(struct sink *sink);
+
+/* A file in `folder` to write and read back, which has no name. -1 on failure. */
+int scratch_file_open(const char *folder, struct error *error);

@@ -7,18 +7,40 @@
 
 #define READ_STEP (8 * MIB)
 
-bool source_open(struct source *source, const char *path, struct error *error)
+/* fread, which a signal's handler does not end unless the caller then asks to stop. */
+static size_t read_stream(struct source *source, uint8_t *into, size_t size)
+{
+    size_t done = fread(into, 1, size, source->stream);
+    while (ferror(source->stream) && errno == EINTR && !meter_is_stopped(source->meter)) {
+        clearerr(source->stream);
+        done += fread(into + done, 1, size - done, source->stream);
+    }
+    return done;
+}
+
+/* Fails if reading has ended for any reason but the end of the file. */
+static bool check_stream(struct source *source, struct error *error)
+{
+    int cause = errno;
+    return meter_check(source->meter, error) &&
+           (!ferror(source->stream) || error_set_errno(error, cause, "cannot read it"));
+}
+
+bool source_open(struct source *source, const char *path, struct meter *meter, struct error *error)
 {
     *source = (struct source){0};
     FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
+    while (!stream && errno == EINTR && !meter_is_stopped(meter)) /* a FIFO waits for its writer */
+        stream = fopen(path, "rbe");
+    int cause = errno;
     if (!stream)
-        return error_set_errno(error, errno, "cannot open it");
-    return source_adopt(source, stream, error);
+        return meter_check(meter, error) && error_set_errno(error, cause, "cannot open it");
+    return source_adopt(source, stream, meter, error);
 }
 
-bool source_adopt(struct source *source, FILE *stream, struct error *error)
+bool source_adopt(struct source *source, FILE *stream, struct meter *meter, struct error *error)
 {
-    *source = (struct source){.stream = stream};
+    *source = (struct source){.stream = stream, .meter = meter};
     struct stat status;
     off_t start = ftello(stream);
     /* Files under /proc and /sys claim to be empty. */
@@ -27,8 +49,8 @@ bool source_adopt(struct source *source, FILE *stream, struct error *error)
         source->has_size = true;
         source->size = (uint64_t)(status.st_size - start);
     }
-    source->first_size = fread(source->first, 1, sizeof(source->first), stream);
-    return !ferror(stream) || error_set_errno(error, errno, "cannot read it");
+    source->first_size = read_stream(source, source->first, sizeof(source->first));
+    return check_stream(source, error);
 }
 
 void source_close(struct source *source)
@@ -41,7 +63,7 @@ void source_close(struct source *source)
 uint64_t source_read_some(struct source *source, uint8_t *into, uint64_t size)
 {
     uint64_t done = 0;
-    while (done < size) {
+    while (done < size && !meter_is_stopped(source->meter)) {
         size_t count = MIN(size - done, READ_STEP);
         if (source->position < source->first_size) {
             count = MIN(count, source->first_size - source->position);
@@ -49,7 +71,7 @@ uint64_t source_read_some(struct source *source, uint8_t *into, uint64_t size)
         } else if (feof(source->stream) || ferror(source->stream)) {
             break;
         } else {
-            count = fread(into + done, 1, count, source->stream);
+            count = read_stream(source, into + done, count);
         }
         done += count;
         source->position += count;
@@ -60,8 +82,10 @@ uint64_t source_read_some(struct source *source, uint8_t *into, uint64_t size)
 
 bool source_has_more(struct source *source)
 {
-    return source->position < source->first_size ||
-           ungetc(getc(source->stream), source->stream) != EOF;
+    uint8_t next;
+    return !meter_is_stopped(source->meter) &&
+           (source->position < source->first_size ||
+            (read_stream(source, &next, 1) == 1 && ungetc(next, source->stream) != EOF));
 }
 
 static bool truncated(uint64_t size, uint64_t needed, struct error *error)
@@ -73,11 +97,8 @@ static bool truncated(uint64_t size, uint64_t needed, struct error *error)
 bool source_read(struct source *source, void *into, uint64_t size, struct error *error)
 {
     uint64_t needed = source->position + size;
-    if (source_read_some(source, into, size) == size)
-        return true;
-    if (ferror(source->stream))
-        return error_set_errno(error, errno, "cannot read it");
-    return truncated(source->position, needed, error);
+    return source_read_some(source, into, size) == size ||
+           (check_stream(source, error) && truncated(source->position, needed, error));
 }
 
 uint8_t *source_read_rest(struct source *source, size_t limit, size_t *size, struct error *error)
@@ -100,9 +121,7 @@ uint8_t *source_read_rest(struct source *source, size_t limit, size_t *size, str
     if (is_too_large) {
         error_set(error, STATUS_INVALID_ARGUMENT, "it is larger than the limit of %zu bytes",
                   limit);
-    } else if (ferror(source->stream)) {
-        error_set_errno(error, errno, "cannot read it");
-    } else {
+    } else if (check_stream(source, error)) {
         data[*size] = '\0';
         return data;
     }
@@ -129,5 +148,5 @@ bool source_expect_end(struct source *source, struct error *error)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "it has trailing bytes: its data ends after %" PRIu64,
                          source->position - 1);
-    return !ferror(source->stream) || error_set_errno(error, errno, "cannot read it");
+    return check_stream(source, error);
 }

@@ -19,10 +19,10 @@ struct source {
 };
 
 /* "-" is standard input. Close the source whatever the result. */
-bool source_open(struct source *source, const char *path, struct error *error);
+bool source_open(struct source *source, const char *path, struct meter *meter, struct error *error);
 
 /* Takes over `stream`. */
-bool source_adopt(struct source *source, FILE *stream, struct error *error);
+bool source_adopt(struct source *source, FILE *stream, struct meter *meter, struct error *error);
 
 void source_close(struct source *source);
 

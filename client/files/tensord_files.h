@@ -29,6 +29,10 @@ struct tensord_file_options {
     /* May be NULL. Told how many bytes of the file are done, first with 0, and then at least every
      * 8 MiB. `total` is 0 if it is unknown. */
     void (*on_progress)(void *context, uint64_t done, uint64_t total);
+
+    /* May be NULL. Asked as often, after a signal, and every 100 ms while a stream waits. True
+     * fails the call as CANCELLED. Both run on the calling thread. */
+    bool (*should_stop)(void *context);
     void *context;
 };
 
@@ -43,6 +47,15 @@ tensord_status tensord_publish_file_at(const char *file, int line, const char *f
                                        const struct tensord_publish_options *options,
                                        const struct tensord_file_options *input, tensord_op **op,
                                        tensord_error **error);
+
+/* Publishes the tensors of a .safetensors file, or of shards, as a stream, and waits until all have
+ * been read. If the file turns out to be damaged, the readers get that error too. */
+#define tensord_publish_file_stream(...) tensord_publish_file_stream_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_publish_file_stream_at(const char *file, int line, const char *function,
+                                              tensord_client *client,
+                                              const struct tensord_stream_options *options,
+                                              const struct tensord_file_options *input,
+                                              tensord_error **error);
 
 /* ---- Storing ---- */
 
@@ -59,6 +72,15 @@ tensord_status tensord_output_open(const struct tensord_file_options *options,
  * confirmed. `name` is what a tensor that is in no group is called in a .safetensors file. */
 tensord_status tensord_output_store(tensord_output *output, tensord_op *op, const char *name,
                                     tensord_error **error);
+
+/* Receives a stream into a .safetensors file or shards. The tensors wait in an unnamed file beside
+ * the output, or for a pipe in $TMPDIR or /var/tmp, until the last has come and the header can be
+ * written. So on_progress counts from 0 twice. */
+#define tensord_receive_file_stream(...) tensord_receive_file_stream_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_receive_file_stream_at(const char *file, int line, const char *function,
+                                              tensord_client *client,
+                                              const struct tensord_stream_options *options,
+                                              tensord_output *output, tensord_error **error);
 
 /* Removes what is unfinished, for the handler of a signal that ends the program. The handler must
  * run on the output's thread, and may pass the variable that tensord_output_open sets, whether or

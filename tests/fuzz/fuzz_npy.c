@@ -26,7 +26,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct source source;
     struct error error;
-    if (source_adopt(&source, fmemopen((void *)data, size, "r"), &error))
+    if (source_adopt(&source, fmemopen((void *)data, size, "r"), NULL, &error))
         read_array(&source, size, &error);
     source_close(&source);
     return 0;

@@ -8,7 +8,7 @@ static void read_file(const uint8_t *data, size_t size, struct error *error)
 {
     struct source source;
     struct safetensors_header header = {0};
-    if (source_adopt(&source, fmemopen((void *)data, size, "r"), error) &&
+    if (source_adopt(&source, fmemopen((void *)data, size, "r"), NULL, error) &&
         safetensors_read_header(&source, &header, error)) {
         for (size_t i = 0; i < header.count; i++) {
             const struct safetensors_entry *entry = &header.entries[i];

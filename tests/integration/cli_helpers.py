@@ -5,6 +5,15 @@ import json
 
 import numpy as np
 
+SAMPLE = np.arange(12, dtype=np.float32).reshape(3, 4)
+INDEX = "model.safetensors.index.json"
+TENSORS = {
+    "z.weight": ("F32", [3, 4], SAMPLE.tobytes()),
+    "couche.é": ("BF16", [3], b"abcdef"),
+    "empty": ("I64", [0, 5], b""),
+    "scalar": ("F8_E4M3", [], b"\x07"),
+}
+
 
 def npy_bytes(array, version=None):
     stream = io.BytesIO()
@@ -35,6 +44,28 @@ def safetensors_bytes(tensors, metadata=None):
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text + data
+
+
+def write_shards(folder, **changes):
+    folder.mkdir()
+    names = list(TENSORS)
+    shards = {"b-1.safetensors": names[:1], "a-2.safetensors": names[1:]}
+    for file, held in shards.items():
+        (folder / file).write_bytes(safetensors_bytes({n: TENSORS[n] for n in held}, {"of": file}))
+    weights = {name: file for file, held in shards.items() for name in held} | changes
+    index = {"metadata": {"total_size": 55}, "weight_map": {k: v for k, v in weights.items() if v}}
+    (folder / INDEX).write_text(json.dumps(index, indent=2, ensure_ascii=False) + "\n")
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def succeeded(process):
+    result = process.finish()
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def assert_refused(result, code, *phrases, report=False):

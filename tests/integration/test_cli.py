@@ -10,12 +10,6 @@ from harness import eventually
 ONE = np.array([1])
 
 
-def spawn_ctl(daemon, *arguments):
-    return daemon.host.spawn(
-        [daemon.host.program("tensorctl"), "--socket", daemon.socket, *arguments]
-    )
-
-
 def test_a_reference_names_one_publication(tcp_pair, name):
     a, b = tcp_pair
     reference = put_array(a, name, ONE, "--step", "5")
@@ -110,7 +104,7 @@ def test_waits_shows_a_hang_and_abort_ends_it(tcp_pair, name):
     a, b = tcp_pair
     assert a.ctl("waits").stdout == "nothing is waiting\n"
     a.client().promise(name, step=4)
-    reader = spawn_ctl(b, "get", a.address, f"{name}/x", "--step", "4", "-o", "-")
+    reader = b.start_ctl("get", a.address, f"{name}/x", "--step", "4", "-o", "-")
     a.wait_for(parked_requests=1)
     assert [row["pid"] for row in b.ctl_json("waits")["receives"]] == [reader.pid]
     assert f"tensorctl (pid {reader.pid})" in b.ctl("waits").stdout
@@ -156,7 +150,7 @@ def test_ping_and_status(pair, transport):
 
 
 def test_watch_shows_rates(daemon, name):
-    watcher = spawn_ctl(daemon, "status", "--watch", "--interval", "50ms", "--json")
+    watcher = daemon.start_ctl("status", "--watch", "--interval", "50ms", "--json")
     try:
         assert "rates" not in json.loads(watcher.readline())
         daemon.client().publish(name)
@@ -200,7 +194,7 @@ def test_a_new_key_serves_a_pair(local, tmp_path):
 
 def test_bench_between_hosts(pair, transport):
     a, b = pair
-    server = spawn_ctl(a, "bench", "--serve")
+    server = a.start_ctl("bench", "--serve")
     try:
         answer = b.ctl_json("bench", a.address, "--size", "12K", "--depth", "3", "--count", "10")
         with b.counting() as moved:
@@ -234,7 +228,7 @@ def test_bench_on_one_host(daemon, flags, runs):
 
 def test_bench_outlives_a_run_that_fails(local):
     a, b = local.daemon({"limits.memory": "40M"}), local.daemon()
-    server = spawn_ctl(a, "bench", "--serve")
+    server = a.start_ctl("bench", "--serve")
     try:
         flags = ["--test=bandwidth", "--size=16M", "--depth=2", "--copy"]
         result = b.ctl("bench", a.address, *flags, check=False)

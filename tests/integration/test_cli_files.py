@@ -8,18 +8,22 @@ import subprocess
 
 import numpy as np
 import pytest
-from cli_helpers import assert_refused, get_array, listed, npy_bytes, put_array, safetensors_bytes
+from cli_helpers import (
+    INDEX,
+    SAMPLE,
+    TENSORS,
+    assert_refused,
+    contents,
+    get_array,
+    listed,
+    npy_bytes,
+    put_array,
+    safetensors_bytes,
+    write_shards,
+)
 from harness import MIB, eventually
 
 RANDOM = np.random.default_rng(1)
-SAMPLE = np.arange(12, dtype=np.float32).reshape(3, 4)
-INDEX = "model.safetensors.index.json"
-TENSORS = {
-    "z.weight": ("F32", [3, 4], SAMPLE.tobytes()),
-    "couche.é": ("BF16", [3], b"abcdef"),
-    "empty": ("I64", [0, 5], b""),
-    "scalar": ("F8_E4M3", [], b"\x07"),
-}
 
 
 def filled(shape, dtype):
@@ -30,22 +34,6 @@ def assert_same(received, sent):
     assert received.dtype == sent.dtype.newbyteorder("=")
     assert received.shape == sent.shape
     assert np.array_equal(received, sent)
-
-
-def write_shards(folder, **changes):
-    folder.mkdir()
-    names = list(TENSORS)
-    shards = {"b-1.safetensors": names[:1], "a-2.safetensors": names[1:]}
-    for file, held in shards.items():
-        (folder / file).write_bytes(safetensors_bytes({n: TENSORS[n] for n in held}, {"of": file}))
-    weights = {name: file for file, held in shards.items() for name in held} | changes
-    index = {"metadata": {"total_size": 55}, "weight_map": {k: v for k, v in weights.items() if v}}
-    (folder / INDEX).write_text(json.dumps(index, indent=2, ensure_ascii=False) + "\n")
-    return folder
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_file_crosses_unchanged(pair, name):

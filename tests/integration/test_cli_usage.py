@@ -32,7 +32,7 @@ def program(host):
 
 def test_the_page_has_every_command_and_flag(program):
     sections = re.findall(
-        r"^### (\w+)\n(.*?)(?=^##|\Z)", (ROOT / "docs/cli.md").read_text(), re.M | re.S
+        r"^### ([a-z]+)\n(.*?)(?=^##|\Z)", (ROOT / "docs/cli.md").read_text(), re.M | re.S
     )
     assert {command: flags_in(text) for command, text in sections} == program
 
@@ -90,6 +90,22 @@ def test_completion_quotes_the_names_in_the_table(daemon):
         ("get '[::1' x -o f", "[::1"),
         ("get local x -o f --format csv", "unknown format"),
         ("get local x -o f --handle 1", "go together"),
+        ("get local x -o f --priority high", "low or normal"),
+        ("get local x -o f --no-wait --wait-for-peer", "cannot be used with"),
+        ("get local x -o f --key ''", "--key is empty"),
+        ("get local x -o f --slice 3", "START:STOP"),
+        ("get local x -o f --key a --slice b=0:1", "no --key chooses"),
+        ("get a,b x -o f --dim first", "whole number"),
+        ("get a,,b x -o f", "peer is empty"),
+        ("get a,b x -o f --relay c", "one source"),
+        ("get a x -o f --relay b, ", "--relay: the peer is empty"),
+        ("get a x -o f --relay b,c --position 3", "from 1 to 2"),
+        ("get a x -o f --relay b --key k", "cannot be used with"),
+        ("get a x -o f --patience 1", "needs --relay"),
+        ("get a x -o f --stream --newest", "cannot be used with"),
+        ("put x f --stream --keep", "cannot be used with"),
+        ("put x f --window 1M", "needs --stream"),
+        ("put x f --stream --window 0", "above 0"),
         ("fail x --code OK --message m", "DATA_LOSS"),
         ("fail x --code INTERNAL", "--message"),
         ("ls --all --namespace n", "cannot be used with"),

@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 import tensord
+from flow_model import MODEL
 
 TIMEOUT = 60
-MODEL = {f"layer{n}": np.arange(n, 20_000 * (n + 1), dtype="f4") for n in range(12)}
 WINDOW = 1 << 20
 SHARDS = np.arange(48, dtype="i2").reshape(2, 4, 6)
 

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from cli_helpers import safetensors_bytes
+from flow_model import MODEL
 from harness import eventually
 from versions import BOTH_WAYS
 
@@ -80,6 +82,27 @@ def test_a_broadcast_is_relayed_through_both_versions(start, versions, daemons, 
     for daemon in [source, *relays]:
         eventually(lambda daemon=daemon: not published(daemon))
         assert daemon.counters()["tcp_sent_bytes"] < 1.1 * size
+
+
+def test_tensorctl_streams_and_relays_with_old_python(start, versions, daemons, local, tmp_path):
+    old, new = daemons["old"], daemons["new"]
+    sent = safetensors_bytes({key: ("F32", [a.size], a.tobytes()) for key, a in MODEL.items()})
+    reader = start("old", "read_stream", new.address)
+    new.ctl("put", "model", "-", "--step", 3, "--stream", "--window", "1M", input=sent)
+    output_of(reader)
+
+    writer = start("old", "write_stream", 1)
+    new.ctl("get", old.address, "model", "--step", 3, "--stream", "-o", tmp_path / "streamed")
+    output_of(writer)
+    assert (tmp_path / "streamed").read_bytes() == sent
+
+    reference = versions["new"].daemon(local).ctl("put", "model", "-", "--readers", 2, input=sent)
+    hosts = [new.address, old.address]
+    reader = start("old", "read_broadcast", reference.stdout.strip(), *hosts)
+    new.ctl("get", reference.stdout.strip(), "--relay", ",".join(hosts), "-o", tmp_path / "relayed")
+    output_of(reader)
+    assert (tmp_path / "relayed").read_bytes() == sent
+    assert new.counters()["tcp_sent_bytes"] > 1.9 * len(sent)  # the stream, and the relay
 
 
 def test_shards_of_both_versions_are_gathered(start, daemons):

@@ -123,6 +123,11 @@ class Daemon:
         """Runs tensorctl. Options: check (default True), input, text, user, env, cwd."""
         return self.host.tensorctl("--socket", self.socket, *arguments, **options)
 
+    def start_ctl(self, *arguments, **options):
+        """Starts tensorctl, and returns its process."""
+        program = self.host.program("tensorctl", options.get("user"))
+        return self.host.spawn([program, "--socket", self.socket, *arguments], **options)
+
     def ctl_json(self, *arguments, **options):
         return json.loads(self.ctl(*arguments, "--json", **options).stdout)
 

@@ -1,8 +1,9 @@
 #include "client/cli/bench/pattern.h"
 #include "client/cli/shape.h"
-#include "common/tensor.h"
+#include "client/cli/slicing.h"
 #include "tests/unit/suite.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static struct error error;
@@ -22,6 +23,46 @@ START_TEST(shapes_are_read_as_people_type_them)
         ck_assert_msg(!shape_parse(bad[i], dims, &rank, &error), "%s", bad[i]);
     ck_assert(shape_parse("()", dims, &rank, &error) && rank == 0);
     ck_assert(shape_parse("", dims, &rank, &error) && rank == 0);
+}
+END_TEST
+
+/* What each text selects of a tensor of 4 x 5 x 6, as DIM=START:STOP; or a part of the error. */
+static const char *const slicings[][2] = {
+    {"1:3", "0=1:3 "},
+    {" [ :2 , 1: ] ", "0=0:2 1=1:5 "},
+    {":,:,-2:-1", "0=0:4 1=0:5 2=4:5 "},
+    {"...,2:", "2=2:6 "},
+    {"-4:4,...,:0", "0=0:4 2=0:0 "},
+    {"3:1", "0=3:3 "},
+    {"...", ""},
+    {":5", "5 is outside dimension 0, which has 4"},
+    {":,-6:", "-6 is outside dimension 1"},
+    {"-99999999999999999999:", "is outside"},
+    {":,:,:,:", "has 4 dimensions"},
+    {"", "START:STOP"},
+    {"2", "START:STOP"},
+    {"0:4:2", "START:STOP"},
+    {"...,...", "START:STOP"},
+    {"[0:1", "START:STOP"},
+    {"0.5:1", "START:STOP"},
+};
+
+START_TEST(slices_are_read_as_in_python)
+{
+    const struct tensord_tensor tensor = {TENSORD_SHAPE(4, 5, 6)};
+    const char *expected = slicings[_i][1];
+    struct slicing slicing;
+    struct tensord_slice slices[3];
+    if (!slicing_parse(slicings[_i][0], &slicing, &error) ||
+        !slicing_resolve(&slicing, &tensor, slices, &error)) {
+        ck_assert_msg(*expected && strstr(error.message, expected), "%s", error.message);
+        return;
+    }
+    char text[64] = "";
+    for (size_t i = 0; i < slicing.count; i++)
+        snprintf(text + strlen(text), sizeof(text) - strlen(text), "%d=%d:%d ", (int)slices[i].dim,
+                 (int)slices[i].start, (int)slices[i].stop);
+    ck_assert_str_eq(text, expected);
 }
 END_TEST
 
@@ -66,6 +107,7 @@ END_TEST
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, shapes_are_read_as_people_type_them);
+    tcase_add_loop_test(tests, slices_are_read_as_in_python, 0, ARRAY_SIZE(slicings));
     tcase_add_test(tests, the_benchmark_sees_any_wrong_byte);
     tcase_add_test(tests, the_benchmark_scatters_every_block_once);
 }

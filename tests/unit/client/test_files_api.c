@@ -3,8 +3,11 @@
 #include "tests/unit/client/running_daemon.h"
 
 #include <limits.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -126,6 +129,90 @@ START_TEST(an_output_takes_one_result)
     assert_pattern(reload("out.npy"), SIZE, 1);
 }
 
+static bool stop_at_zero(void *countdown)
+{
+    return --*(int *)countdown <= 0;
+}
+
+START_TEST(a_call_stops_when_asked_and_leaves_nothing)
+{
+    tensord_op *op;
+    tensord_output *output;
+    int countdown = 1;
+    publish_pair();
+    assert_ok(RECEIVE(&op, .name = "pair"));
+    struct tensord_file_options stopping = *file_named("pair.safetensors");
+    stopping.should_stop = stop_at_zero;
+    stopping.context = &countdown;
+
+    assert_ok(tensord_output_open(&stopping, &output, &failure));
+    assert_fails(tensord_output_store(output, op, NULL, &failure), CANCELLED, "stop");
+    tensord_output_free(output);
+    countdown = 3;
+    assert_ok(tensord_output_open(&stopping, &output, &failure));
+    assert_fails(tensord_receive_file_stream(reader, TENSORD_OPTIONS(stream, .name = "never"),
+                                             output, &failure),
+                 CANCELLED, "stop");
+    tensord_output_free(output);
+    ck_assert_int_ne(access(path, F_OK), 0);
+
+    assert_ok(store(op, "pair.safetensors"));
+    tensord_op_free(op);
+    assert_fails(tensord_publish_file(writer, TENSORD_OPTIONS(publish, .name = "x"), &stopping,
+                                      NULL, &failure),
+                 CANCELLED, "stop");
+    assert_fails(RECEIVE(NULL, .name = "x", .flags = TENSORD_NO_WAIT), NOT_FOUND, "");
+    countdown = 20; /* by then it waits for a reader */
+    assert_fails(tensord_publish_file_stream(writer, TENSORD_OPTIONS(stream, .name = "unread"),
+                                             &stopping, &failure),
+                 CANCELLED, "stop");
+    unlink(path);
+}
+
+static void ignore_signal(int number)
+{
+    (void)number;
+}
+
+static void *store_into_pipe(void *op)
+{
+    assert_ok(store(op, "pipe"));
+    return NULL;
+}
+
+static void *publish_from_pipe(void *options)
+{
+    tensord_status status =
+        tensord_publish_file(writer, TENSORD_OPTIONS(publish, .name = "copy"), options, NULL, NULL);
+    ck_assert_int_eq(status, TENSORD_OK);
+    return NULL;
+}
+
+START_TEST(signals_do_not_break_a_pipe)
+{
+    tensord_op *op;
+    publish_pattern("tensor", 0, 8 * MIB, 1);
+    assert_ok(RECEIVE(&op, .name = "tensor"));
+    char *pipe_path = strdup(file_named("pipe")->path);
+    ck_assert_int_eq(mkfifo(pipe_path, 0600), 0);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore_signal}, NULL);
+
+    pthread_t threads[2];
+    pthread_create(&threads[0], NULL, publish_from_pipe, TENSORD_OPTIONS(file, .path = pipe_path));
+    for (int i = 0; i < 20; i++, usleep(500))
+        pthread_kill(threads[0], SIGUSR1);
+    pthread_create(&threads[1], NULL, store_into_pipe, op);
+    for (int i = 0; i < 2; i++)
+        while (pthread_tryjoin_np(threads[i], NULL) != 0)
+            for (int j = i; j < 2; j++, usleep(50))
+                pthread_kill(threads[j], SIGUSR1);
+    unlink(pipe_path);
+    free(pipe_path);
+    tensord_op_free(op);
+    assert_ok(RECEIVE(&op, .name = "copy"));
+    assert_pattern(op, 8 * MIB, 1);
+}
+
 START_TEST(bad_options_are_named)
 {
     tensord_output *output;
@@ -153,5 +240,7 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, one_part_of_a_group_is_stored_as_a_tensor);
     tcase_add_loop_test(tests, a_result_without_all_its_bytes_makes_no_file, 0, 4);
     tcase_add_test(tests, an_output_takes_one_result);
+    tcase_add_test(tests, a_call_stops_when_asked_and_leaves_nothing);
+    tcase_add_test(tests, signals_do_not_break_a_pipe);
     tcase_add_test(tests, bad_options_are_named);
 }

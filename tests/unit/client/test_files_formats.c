@@ -13,7 +13,7 @@ static uint8_t file[4096];
 static struct source source_of(size_t size)
 {
     struct source source;
-    ck_assert(source_adopt(&source, fmemopen(file, size, "r"), &error));
+    ck_assert(source_adopt(&source, fmemopen(file, size, "r"), NULL, &error));
     return source;
 }
 
