@@ -727,10 +727,11 @@ struct tensord_gather_options {
     tensord_op *opened;
 };
 
-/* Reads tensors that are split over several sources, which must be all groups, all tensors or all
- * dead. Only the bytes asked for move. It counts as one reader of every source, or of none. With
- * TENSORD_NEWEST all sources are at one step, and if that step is dropped before it has been read,
- * the gather starts over. It takes the flags of a receive, but for TENSORD_MAY_ALLOCATE.
+/* Reads tensors that are split over several sources, which must be all groups, all dead, or
+ * all tensors that join. Only the bytes asked for move. It counts as one reader of every source, or
+ * of none. With TENSORD_NEWEST all sources are at one step, and if that step is dropped before it
+ * has been read, the gather starts over. It takes the flags of a receive, but for
+ * TENSORD_MAY_ALLOCATE.
  *
  * tensord_op_part gives each part, and tied ones have the same `offset`. The rest of the result,
  * and tensord_op_group, are the first source's. */
@@ -797,17 +798,17 @@ tensord_status tensord_receive_stream_at(const char *file, int line, const char 
 
 /* Waits until writing a tensor of `bytes`, or reading, would not wait for the other end. A stream
  * that has ended is ready too. One thread at a time may write to a stream, or read from it. */
-tensord_wait_result tensord_stream_wait(tensord_op *stream, uint64_t bytes, int64_t timeout_ns);
+tensord_wait_result tensord_stream_wait(tensord_op *op, uint64_t bytes, int64_t timeout_ns);
 
 /* Waits for room, signals or not, and copies the tensor. With the flag TENSORD_HAND_OVER it keeps
  * the caller's block instead, in which the tensor must lie in one piece. If the stream has failed,
  * so does this. */
-tensord_status tensord_stream_write(tensord_op *stream, const struct tensord_item *item,
-                                    uint64_t flags, tensord_error **error);
+tensord_status tensord_stream_write(tensord_op *op, const struct tensord_item *item, uint64_t flags,
+                                    tensord_error **error);
 
 /* Waits for the next piece, signals or not. *piece is the whole receive of a group, for
  * tensord_op_group, and the caller frees it. After the last, this succeeds and *piece is NULL. */
-tensord_status tensord_stream_read(tensord_op *stream, tensord_op **piece, tensord_error **error);
+tensord_status tensord_stream_read(tensord_op *op, tensord_op **piece, tensord_error **error);
 
 /* ---- String tensors: their bytes are a serialised TensorProto ---- */
 

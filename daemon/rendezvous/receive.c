@@ -173,7 +173,8 @@ static void ask(struct receive *receive)
     uint64_t needed = bytes_needed(receive);
     if (needed <= receive->buffer->bytes) {
         expose_and_send(receive, needed);
-    } else if (receive->can_allocate) {
+    } else if (receive->can_allocate && receive->attempt.is_matched) {
+        /* Never on a guess: receives that are posted early would each hold the name's last size. */
         receive->awaits_offer = true;
         receive->rv->io->need_buffer(receive->site.caller, receive_tag(receive), &receive->meta,
                                      needed);

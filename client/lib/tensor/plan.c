@@ -256,7 +256,8 @@ static size_t count_names(const struct shard_list *list)
 {
     size_t count = list->shards ? 0 : count_tensors(list->plan->sources);
     for (size_t i = 0; i < list->count; i++)
-        count += !i || strcmp(name_of(list->shards[i - 1].tensor), name_of(list->shards[i].tensor));
+        count +=
+            !i || strcmp(name_of(list->shards[i - 1].tensor), name_of(list->shards[i].tensor)) != 0;
     return count;
 }
 

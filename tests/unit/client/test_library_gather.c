@@ -212,6 +212,9 @@ START_TEST(the_newest_step_is_one_that_every_source_has)
     tensord_op *op;
     publish_number("0", 3);
     publish_number("1", 2);
+    assert_fails(GATHER(NULL, .sources = (struct tensord_source[]){{0}, {0}}, .source_count = 2,
+                        .name = "0", .step = 3),
+                 INVALID_ARGUMENT, "give the dim");
     assert_ok(GATHER(&op, .flags = TENSORD_NEWEST | TENSORD_ASYNC, .sources = sources,
                      .source_count = 2, .joins = &(struct tensord_join){0}, .join_count = 1));
     ck_assert_int_eq(tensord_wait(op, 20 * MILLISECOND), TENSORD_TIMED_OUT);

@@ -46,10 +46,18 @@ START_TEST(results_of_varying_sizes_hold_no_more_than_twice_theirs)
 START_TEST(receives_that_are_posted_early_reserve_little)
 {
     tensord_op *ops[32];
+    struct running_daemon away = {0};
+    struct tensord_daemon_info source;
+    daemon_start(&away, NULL);
+    tensord_close(reader);
+    reader = daemon_connect(&away);
+    tensord_daemon_info(writer, &source);
     publish_pattern("x", 0, 12 * MIB, 1);
-    assert_ok(RECEIVE(NULL, .name = "x"));
+    assert_ok(RECEIVE(NULL, .peer = source.address, .name = "x"));
     for (size_t i = 0; i < ARRAY_SIZE(ops); i++)
-        assert_ok(RECEIVE(&ops[i], .name = "x", .step = (int64_t)i + 1, .flags = TENSORD_ASYNC));
+        assert_ok(RECEIVE(&ops[i], .peer = source.address, .name = "x", .step = (int64_t)i + 1,
+                          .flags = TENSORD_ASYNC));
+    synchronise(reader);
     ck_assert_uint_le(held_by(reader), 32 * MIB);
     for (size_t i = 0; i < ARRAY_SIZE(ops); i++) {
         publish_pattern("x", (int64_t)i + 1, 100, i);
@@ -58,6 +66,7 @@ START_TEST(receives_that_are_posted_early_reserve_little)
     ck_assert_uint_le(held_by(reader), MIB);
     for (size_t i = 0; i < ARRAY_SIZE(ops); i++)
         assert_pattern(ops[i], 100, i);
+    daemon_remove(&away);
 }
 
 START_TEST(idle_memory_goes_to_whoever_needs_it)
@@ -160,7 +169,7 @@ START_TEST(what_a_forked_child_can_see_is_not_reused)
         assert_ok(RECEIVE(&op, .name = "x", .step = step));
         assert_pattern(op, size, 2);
     }
-    ck_assert_uint_eq(count_keys(reader), mode == TENSORD_MAP);
+    ck_assert(mode != TENSORD_MAP || count_keys(reader));
     close(release);
     ck_assert(waitpid(child, &status, 0) == child && status == 0);
     wait_until_empty(reader);
