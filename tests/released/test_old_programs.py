@@ -27,7 +27,16 @@ def run_old_tests(old, folder, files, *options, env=None):
     paths = [old.source / "tests" / folder / name for name in files]
     chosen = ["-m", "not lab and not conda and not rdma"]
     chosen += ["-k", " and ".join(f"not {name}" for name in LEFT_OUT)]
-    pytest_command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    pytest_command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--maxfail=3",
+        "-p",
+        "no:cacheprovider",
+    ]
     env = {**os.environ, **(env or {})}
     run(*pytest_command, *paths, *chosen, *options, cwd=old.source, env=env, timeout=6 * WAIT)
 
@@ -109,4 +118,6 @@ def test_scripts_keep_their_flags_and_json(versions, old, new, tmp_path, daemon)
 def test_python_programs(versions, old, tmp_path, package, daemon):
     shutil.copytree(versions[package].build / "python/tensord", tmp_path / "tensord")
     shutil.copy(versions[daemon].build / "tensord", tmp_path / "tensord/bin")
+    # A package starts only its own daemon, so the module that does so goes with the daemon.
+    shutil.copy(versions[daemon].build / "python/tensord/daemon.py", tmp_path / "tensord")
     run_old_tests(old, "python", PYTHON_TESTS, env={"PYTHONPATH": str(tmp_path)})
