@@ -9,6 +9,18 @@ static bool too_many_pieces(struct error *error)
                      RANGE_LIST_PIECES_MAX);
 }
 
+static struct range_list *allocate(size_t ranges, size_t indexes, struct error *error)
+{
+    struct range_list *list =
+        malloc(sizeof(*list) + ranges * sizeof(struct range) + indexes * sizeof(uint32_t));
+    if (!list) {
+        error_no_memory(error);
+        return NULL;
+    }
+    *list = (struct range_list){.spare_indexes = (uint32_t *)(list->ranges + ranges)};
+    return list;
+}
+
 struct range_list *range_list_new(size_t ranges, size_t indexes, struct error *error)
 {
     if (ranges > RANGE_LIST_RANGES_MAX) {
@@ -21,14 +33,7 @@ struct range_list *range_list_new(size_t ranges, size_t indexes, struct error *e
         too_many_pieces(error);
         return NULL;
     }
-    struct range_list *list =
-        malloc(sizeof(*list) + ranges * sizeof(struct range) + indexes * sizeof(uint32_t));
-    if (!list) {
-        error_no_memory(error);
-        return NULL;
-    }
-    *list = (struct range_list){.spare_indexes = (uint32_t *)(list->ranges + ranges)};
-    return list;
+    return allocate(ranges, indexes, error);
 }
 
 static bool find_end(const struct range *range, uint64_t *end)
@@ -108,6 +113,46 @@ static size_t find_range(const struct range_list *list, size_t hint, uint64_t po
             high = middle;
     }
     return low;
+}
+
+/* The longest run from `position` that one range can describe: whole pieces, or part of one. */
+static struct range run_at(const struct range_list *list, size_t *hint, uint64_t position,
+                           uint64_t limit)
+{
+    *hint = find_range(list, *hint, position);
+    struct range run = list->ranges[*hint];
+    uint64_t skipped = (position - run.start) / run.length;
+    uint64_t inside = (position - run.start) % run.length;
+    if (run.indexes)
+        run.indexes += skipped;
+    else
+        run.offset += skipped * run.stride;
+    run.count = inside ? 0 : MIN(run.count - skipped, limit / run.length);
+    if (run.count == 0) {
+        run.offset += inside;
+        run.length = MIN(run.length - inside, limit);
+        run.count = 1;
+    }
+    return run;
+}
+
+struct range_list *range_list_slice(const struct range_list *list, uint64_t start, uint64_t bytes,
+                                    struct error *error)
+{
+    size_t hint = 0;
+    size_t ranges = 0;
+    size_t indexes = 0;
+    for (uint64_t done = 0; done < bytes; ranges++) {
+        struct range run = run_at(list, &hint, start + done, bytes - done);
+        indexes += run.indexes ? run.count : 0;
+        done += run.count * run.length;
+    }
+    struct range_list *slice = allocate(ranges, indexes, error);
+    while (slice && slice->bytes < bytes) {
+        struct range run = run_at(list, &hint, start + slice->bytes, bytes - slice->bytes);
+        range_list_add(slice, &run, UINT64_MAX, error);
+    }
+    return slice;
 }
 
 static struct piece piece_at(const struct range_list *list, size_t *hint, uint64_t position,

@@ -40,6 +40,10 @@ bool range_list_add(struct range_list *list, const struct range *range, uint64_t
 
 struct range_list *range_list_copy(const struct range_list *list, struct error *error);
 
+/* A list for `bytes` bytes of the stream from `start` on, which must lie in it and not be none. */
+struct range_list *range_list_slice(const struct range_list *list, uint64_t start, uint64_t bytes,
+                                    struct error *error);
+
 /* The memory that the list itself takes. 0 for NULL. */
 static inline size_t range_list_footprint(const struct range_list *list)
 {

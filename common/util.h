@@ -50,6 +50,14 @@ static inline bool bytes_equal(struct bytes a, struct bytes b)
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
+/* As memcmp, and a prefix comes before what extends it. */
+static inline int bytes_compare(struct bytes a, struct bytes b)
+{
+    size_t common = MIN(a.size, b.size);
+    int order = common ? memcmp(a.data, b.data, common) : 0;
+    return order ? order : (a.size > b.size) - (a.size < b.size);
+}
+
 static inline bool bytes_start_with(struct bytes whole, struct bytes prefix)
 {
     return whole.size >= prefix.size &&

@@ -15,6 +15,7 @@ struct context {
     struct workers *workers;
     const struct settings *settings;
     uint64_t boot; /* random, not 0, and new at each start */
+    uint64_t turn; /* counts the turns of the loop */
     struct counters counters;
 };
 

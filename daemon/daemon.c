@@ -139,7 +139,7 @@ static bool make_parts(struct daemon *daemon, int socket_fd, struct error *error
         .peers = daemon->peers,
         .reports = daemon->reports,
         .debug_store = daemon->debug_store,
-        .status = daemon_status_for,
+        .status = daemon_status,
         .daemon = daemon,
     };
     daemon->local = local_new(&services, socket_fd, error);
@@ -180,9 +180,11 @@ void daemon_reload(struct daemon *daemon, struct settings *next, const struct cl
 
 static void run_until_quiet(struct daemon *daemon)
 {
-    while (!peers_are_stopped(daemon->peers) || !workers_are_idle(daemon->context.workers))
-        event_base_loop(daemon->context.base, EVLOOP_ONCE);
-    event_base_loop(daemon->context.base, EVLOOP_NONBLOCK);
+    for (bool is_quiet = false; !is_quiet;) {
+        rendezvous_finish_sweeps(daemon->rv);
+        is_quiet = peers_are_stopped(daemon->peers) && workers_are_idle(daemon->context.workers);
+        event_base_loop(daemon->context.base, is_quiet ? EVLOOP_NONBLOCK : EVLOOP_ONCE);
+    }
 }
 
 /* In this order no buffer is handed back, and no memory let go, while a link can still reach it. */

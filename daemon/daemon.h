@@ -18,7 +18,8 @@ bool daemon_run(struct daemon *daemon);
 
 struct context *daemon_context(struct daemon *daemon);
 
-/* What `tensorctl status --json` prints. docs/cli.md has the fields. */
+/* What `tensorctl status --json` prints, without "clients" and "users". docs/cli.md has the fields.
+ */
 json_t *daemon_status(struct daemon *daemon);
 
 /* Swaps the contents of `next` with the settings in force. The caller frees `next`. */

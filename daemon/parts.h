@@ -22,6 +22,3 @@ struct daemon {
     struct event *stop_poll;
     int64_t drain_end;
 };
-
-/* `status` with the clients of `user` alone, or all of them for NULL. */
-json_t *daemon_status_for(void *argument, const char *user);

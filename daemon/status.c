@@ -25,6 +25,15 @@ static json_t *describe_transfers(const struct counters *counters)
     return object;
 }
 
+static uint64_t most_memory_of_a_user(struct rendezvous *rv)
+{
+    uint64_t most = 0;
+    struct account *account = account_at_or_after(rv, (struct bytes){0});
+    for (; account; account = account_next(account))
+        most = MAX(most, account->memory_bytes);
+    return most;
+}
+
 static json_t *describe_limits(const struct daemon *daemon)
 {
     const struct counters *used = &daemon->context.counters;
@@ -35,13 +44,14 @@ static json_t *describe_limits(const struct daemon *daemon)
         uint64_t limit;
     } rows[] = {
         {"memory", used->memory_bytes, limits->memory},
-        {"memory_per_user", local_largest_account(daemon->local), limits->memory_per_user},
+        {"memory_per_user", most_memory_of_a_user(daemon->rv), limits->memory_per_user},
         {"regions", used->regions, limits->regions},
         {"descriptors", local_most_descriptors(daemon->local), limits->descriptors},
         {"tensors", used->tensors, limits->tensors},
         {"parked_requests", used->parked_requests, limits->parked_requests},
         {"receives", used->receives, limits->receives},
         {"clients", used->clients, limits->clients},
+        {"arriving", used->arriving_bytes, limits->arriving},
         {"debug_tables", used->debug_table_bytes, limits->debug_tables},
         {"bookkeeping", used->bookkeeping_bytes, limits->bookkeeping},
     };
@@ -53,27 +63,21 @@ static json_t *describe_limits(const struct daemon *daemon)
     return object;
 }
 
-json_t *daemon_status_for(void *argument, const char *user)
+json_t *daemon_status(struct daemon *daemon)
 {
     static const char *const transports[] = {
         [TRANSPORT_AUTO] = "auto", [TRANSPORT_RDMA] = "rdma", [TRANSPORT_TCP] = "tcp"};
-    struct daemon *daemon = argument;
     const struct settings *settings = daemon->settings;
     const struct counters *counters = &daemon->context.counters;
     json_t *status = json_pack(
-        "{so ss so so so sf ss so so so so}", "name", json_of_string(settings->name), "version",
+        "{so ss so so so sf ss sb sf so so so}", "name", json_of_string(settings->name), "version",
         TENSORD_VERSION, "boot", json_sprintf("%016" PRIx64, daemon->context.boot), "address",
         json_of_string(peers_address(daemon->peers)), "socket", json_of_string(settings->socket),
         "uptime_s", (double)(monotonic_now() - daemon->start_time) / SECOND, "transport",
-        transports[settings->transport], "clients", local_describe_clients(daemon->local, user),
-        "limits", describe_limits(daemon), "counters", describe_counters(counters), "transfers",
-        describe_transfers(counters));
+        transports[settings->transport], "draining", counters->draining != 0, "longest_turn_s",
+        (double)counters->longest_turn / SECOND, "limits", describe_limits(daemon), "counters",
+        describe_counters(counters), "transfers", describe_transfers(counters));
     if (status)
         peers_describe(daemon->peers, status);
     return status;
-}
-
-json_t *daemon_status(struct daemon *daemon)
-{
-    return daemon_status_for(daemon, NULL);
 }

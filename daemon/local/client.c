@@ -3,17 +3,21 @@
 
 #include "common/proto_convert.h"
 #include "common/text.h"
+#include "daemon/local/region.h"
 #include "daemon/peer/peers.h"
 #include "daemon/report/log.h"
 
+#include <errno.h>
 #include <event2/event.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* With this much unread, a client's requests wait in its socket. */
 #define OUTPUT_PAUSE (4 * MIB)
-#define REQUESTS_PER_TURN 512
+#define REQUESTS_PER_CLOCK_READING 8
+#define LARGE_REQUEST (4 * KIB)
 #define UNPACK_BUDGET (8 * FRAME_MAX)
 #define LAZY_DELAY (10 * MILLISECOND)
 #define RETRY_DELAY (20 * MILLISECOND)
@@ -24,7 +28,10 @@
 static void destroy(struct caller *caller)
 {
     struct client *client = client_of(caller);
+    compaction_forget(client);
     client_free_tables(client);
+    account_unref(caller->account);
+    LIST_REMOVE(client, in_all);
     identity_free(&client->identity);
     free(client->refusal);
     free(client);
@@ -41,7 +48,8 @@ static enum stream_flush write_events(struct client *client, int attachment)
 {
     enum stream_flush result = stream_flush(&client->stream, attachment);
     client->is_write_blocked = result != FLUSH_DONE;
-    rendezvous_on_events_written(&client->caller, client->stream.written);
+    rendezvous_on_events_written(client->local->services.rv, &client->caller,
+                                 client->stream.written);
     return result;
 }
 
@@ -51,16 +59,20 @@ void client_disconnect(struct client *client, const char *how)
     write_events(client, -1);
     client->is_connected = false;
     LIST_REMOVE(client, link);
+    client_leave_queue(client);
     local->services.context->counters.clients--;
+    if (client->caller.account)
+        client->caller.account->clients--;
 
     int pidfd = client->exited ? event_get_fd(client->exited) : -1;
     struct event **events[] = {&client->readable, &client->writable, &client->flush,
-                               &client->resume, &client->exited};
+                               &client->exited};
     for (size_t i = 0; i < ARRAY_SIZE(events); i++)
         free_event(events[i]);
     if (pidfd >= 0)
         close(pidfd);
     stream_close(&client->stream);
+    login_leave(client->stream.login);
 
     rendezvous_caller_gone(local->services.rv, &client->caller, how);
     client_detach_all(client);
@@ -73,8 +85,9 @@ static void run_after(struct event *event, int64_t delay)
     event_add(event, &time);
 }
 
-static void set_reading(struct client *client, bool is_reading)
+void client_set_reading(struct client *client, bool is_reading)
 {
+    is_reading &= !client->local->is_paused;
     if (is_reading && !client->is_reading)
         event_add(client->readable, NULL);
     if (!is_reading && client->is_reading)
@@ -106,14 +119,14 @@ static void turn_out(struct client *client, const struct error *why)
     client_remember_refusal(client, 0, why);
     write_events(client, -1);
     client->is_leaving = true;
-    set_reading(client, false);
+    client_set_reading(client, false);
     rendezvous_caller_gone(client->local->services.rv, &client->caller, TURNED_OUT);
     finish_leaving(client);
 }
 
 static bool is_backed_up(const struct client *client)
 {
-    return buffer_size(&client->stream.output) > OUTPUT_PAUSE;
+    return byte_queue_size(&client->stream.output) > OUTPUT_PAUSE;
 }
 
 /* False if the connection is ending. */
@@ -126,7 +139,10 @@ static bool handle_frame(struct client *client, struct bytes frame, bool *was_co
     bool is_fine = request ? client_handle(client, request, &error)
                            : error_set(&error, STATUS_INVALID_ARGUMENT,
                                        "it sent %zu bytes that are no request", frame.size);
-    *was_costly = request && (request->operation_case == PB__REQUEST__OPERATION_QUERY ||
+    *was_costly = request && (frame.size > LARGE_REQUEST ||
+                              request->operation_case == PB__REQUEST__OPERATION_FAIL ||
+                              request->operation_case == PB__REQUEST__OPERATION_ADD_TABLE ||
+                              request->operation_case == PB__REQUEST__OPERATION_QUERY ||
                               request->operation_case == PB__REQUEST__OPERATION_REMOVE);
     if (!is_fine)
         turn_out(client, &error);
@@ -134,17 +150,11 @@ static bool handle_frame(struct client *client, struct bytes frame, bool *was_co
     return is_fine;
 }
 
-static void handle_input(evutil_socket_t fd, short what, void *argument)
+static void handle_input(struct client *client, int64_t end)
 {
-    (void)fd;
-    (void)what;
-    struct client *client = argument;
-    if (client->is_leaving)
-        return;
-    bool was_costly = false;
-    for (int handled = 0; handled < REQUESTS_PER_TURN && !was_costly; handled++) {
+    for (int handled = 1; !rendezvous_is_backlogged(&client->caller); handled++) {
         if (is_backed_up(client)) {
-            set_reading(client, false);
+            client_set_reading(client, false);
             return;
         }
         struct bytes frame;
@@ -154,30 +164,45 @@ static void handle_input(evutil_socket_t fd, short what, void *argument)
             return;
         }
         if (!frame.data) {
-            set_reading(client, true);
+            client_set_reading(client, true);
             return;
         }
+        bool was_costly;
         if (!handle_frame(client, frame, &was_costly))
             return;
+        if ((was_costly || handled % REQUESTS_PER_CLOCK_READING == 0) && monotonic_now() >= end)
+            break;
     }
     /* Others get their turn first. */
-    bool has_more = buffer_size(&client->stream.input) != 0;
-    set_reading(client, !has_more);
+    bool has_more = byte_queue_size(&client->stream.input) != 0;
+    client_set_reading(client, !has_more);
     if (has_more)
-        run_after(client->resume, 0);
+        client_join_queue(client);
 }
 
-static void on_readable(evutil_socket_t fd, short what, void *argument)
+void client_take_turn(struct client *client, int64_t end)
 {
-    struct client *client = argument;
+    if (client->is_leaving)
+        return;
     struct error error;
-    enum stream_read result = stream_read(&client->stream, &error);
+    enum stream_read result =
+        client->is_readable ? stream_read(&client->stream, &error) : READ_SOME;
+    client->is_readable = false;
     if (result == READ_SOME)
-        handle_input(fd, what, client);
+        handle_input(client, end);
     else if (result == READ_END)
         client_disconnect(client, HUNG_UP);
     else
         turn_out(client, &error);
+}
+
+static void on_readable(evutil_socket_t fd, short what, void *argument)
+{
+    (void)fd;
+    (void)what;
+    struct client *client = argument;
+    client->is_readable = true;
+    client_ask_for_turn(client);
 }
 
 static void flush(struct client *client, int attachment)
@@ -188,7 +213,7 @@ static void flush(struct client *client, int attachment)
     else if (result == FLUSH_LATER)
         run_after(client->flush, RETRY_DELAY);
     if (client->has_greeted && !client->is_reading && !is_backed_up(client))
-        run_after(client->resume, 0);
+        client_join_queue(client);
 }
 
 static void on_flush(evutil_socket_t fd, short what, void *argument)
@@ -217,10 +242,10 @@ void client_send(struct client *client, const Pb__Event *event, bool is_urgent)
 {
     if (!client->is_connected)
         return;
-    const struct context *context = client_context(client);
-    bool was_empty = buffer_size(&client->stream.output) == 0;
-    bool has_room = buffer_size(&client->stream.output) <= 2 * OUTPUT_PAUSE ||
-                    context->counters.bookkeeping_bytes <= context->settings->limits.bookkeeping;
+    struct error ignored;
+    bool was_empty = byte_queue_size(&client->stream.output) == 0;
+    bool has_room = byte_queue_size(&client->stream.output) <= 2 * OUTPUT_PAUSE ||
+                    bookkeeping_check(client->caller.account, 0, &ignored);
     if (!client->has_lost_output)
         client->has_lost_output = !has_room || !stream_queue_frame(&client->stream, &event->base);
     client->caller.events_end = client->has_lost_output ? UINT64_MAX : client->stream.queued;
@@ -238,15 +263,16 @@ static void on_exited(evutil_socket_t fd, short what, void *argument)
     struct client *client = argument;
     shutdown(client->stream.fd, SHUT_RD);
     stream_stop_writing(&client->stream);
-    run_after(client->resume, 0);
+    client_join_queue(client);
 }
 
-static void watch_process(struct client *client)
+void client_watch_process(struct client *client, int pidfd)
 {
-    struct error ignored;
-    int pidfd = stream_take_descriptor(&client->stream, &ignored);
-    if (pidfd < 0)
+    /* Watching or closing any other kind of descriptor could block. */
+    if (syscall(SYS_pidfd_send_signal, pidfd, 0, NULL, 0) < 0 && errno == EBADF) {
+        login_close(client->stream.login, pidfd);
         return;
+    }
     client->exited = event_new(client_context(client)->base, pidfd, EV_READ, on_exited, client);
     if (client->exited && event_add(client->exited, NULL) == 0)
         return;
@@ -291,77 +317,108 @@ bool client_greet(struct client *client, const Pb__Request *request, struct erro
         snprintf(client->process, sizeof(client->process), "%.*s", BYTES_FORMAT(process));
     if (client->caller.pid == 0)
         client->caller.pid = greeting->pid;
-    if (greeting->has_pidfd)
-        watch_process(client);
+    int pidfd = greeting->has_pidfd ? stream_take_descriptor(&client->stream, error) : -1;
+    if (pidfd >= 0)
+        client_watch_process(client, pidfd);
     client->features = greeting->features;
     client->has_greeted = true;
     send_welcome(client, request->id);
     return true;
 }
 
-const char *client_visible_user(const struct client *client)
+bool client_open_account(struct client *client)
 {
     uid_t uid = client->identity.credentials.uid;
-    return uid == 0 || uid == geteuid() ? NULL : client->caller.user;
+    client->is_operator = uid == 0 || uid == geteuid();
+    client->caller.user = client->identity.user;
+    client->caller.groups = client->identity.groups;
+    struct account *account =
+        account_hold(client->local->services.rv, bytes_of_string(client->identity.user));
+    client->caller.account = client->stream.account = account;
+    if (account)
+        account->clients += client->is_connected;
+    return account != NULL;
 }
 
 static void look_up(struct job *job)
 {
-    identity_look_up(&CONTAINER_OF(job, struct client, lookup)->identity);
+    identity_look_up(&CONTAINER_OF(job, struct client, lookup.job)->identity);
 }
 
-static void start_reading(struct job *job)
+static void start_reading(struct login_job *job)
 {
     struct client *client = CONTAINER_OF(job, struct client, lookup);
-    client->caller.user = client->identity.user;
-    client->caller.groups = client->identity.groups;
-    if (client->is_connected)
-        set_reading(client, true);
+    struct error error;
+    error_no_memory(&error);
+    if (client->is_connected && client_open_account(client))
+        client_set_reading(client, true);
+    else if (client->is_connected)
+        turn_out(client, &error);
     caller_unref(&client->caller);
 }
 
-static bool set_up(struct client *client, struct error *error)
+void client_start_lookup(struct client *client)
 {
-    struct context *context = client_context(client);
-    int fd = client->stream.fd;
-    if (!identity_read(&client->identity, fd, error))
-        return false;
-    client->caller.pid = (uint32_t)client->identity.credentials.pid;
-    if (!limit_check(context->counters.clients - 1, context->settings->limits.clients, "clients",
-                     error))
-        return false;
+    client->caller.references++;
+    client->lookup = (struct login_job){.job.run = look_up, .finish = start_reading};
+    login_submit(&client->stream.login->lookups, &client->lookup);
+}
+
+struct client *client_new(struct local *local)
+{
+    struct client *client = malloc(sizeof(*client));
+    if (!client)
+        return NULL;
+    *client = (struct client){
+        .caller = {.references = 1, .user = "", .process = client->process, .destroy = destroy},
+        .local = local,
+        .process = "a client",
+        .stream = {.fd = -1, .context = local->services.context},
+    };
+    LIST_INSERT_HEAD(&local->all_clients, client, in_all);
+    return client;
+}
+
+bool client_connect(struct client *client, int fd, struct error *error)
+{
+    struct local *local = client->local;
+    struct context *context = local->services.context;
     client->readable = event_new(context->base, fd, EV_READ | EV_PERSIST, on_readable, client);
     client->writable = event_new(context->base, fd, EV_WRITE, on_flush, client);
     client->flush = evtimer_new(context->base, on_flush, client);
-    client->resume = evtimer_new(context->base, handle_input, client);
-    return (client->readable && client->writable && client->flush && client->resume) ||
-           error_no_memory(error);
+    if (client->readable && client->writable && client->flush)
+        client->stream.login =
+            login_join(&local->logins, context->workers, client->identity.credentials.uid);
+    if (!client->stream.login) {
+        free_event(&client->readable);
+        free_event(&client->writable);
+        free_event(&client->flush);
+        return error_no_memory(error);
+    }
+    client->stream.fd = fd;
+    client->is_connected = true;
+    LIST_INSERT_HEAD(&local->clients, client, link);
+    context->counters.clients++;
+    return true;
 }
 
 void client_accept(struct local *local, int fd)
 {
     struct context *context = local->services.context;
-    struct client *client = malloc(sizeof(*client));
-    if (!client) {
-        close(fd);
-        return;
-    }
-    *client = (struct client){
-        .caller = {.references = 1, .user = "", .process = client->process, .destroy = destroy},
-        .local = local,
-        .process = "a client",
-        .lookup = {.run = look_up, .finish = start_reading},
-        .is_connected = true,
-        .stream = {.fd = fd, .context = context},
-    };
-    LIST_INSERT_HEAD(&local->clients, client, link);
-    context->counters.clients++;
-
+    struct client *client = client_new(local);
     struct error error;
-    if (!set_up(client, &error)) {
-        turn_out(client, &error);
+    if (!client || !identity_read(&client->identity, fd, &error) ||
+        !client_connect(client, fd, &error)) {
+        workers_close(context->workers, fd);
+        caller_unref(client ? &client->caller : NULL);
         return;
     }
-    client->caller.references++;
-    workers_submit(context->workers, QUEUE_LOOKUP, &client->lookup);
+    client->caller.pid = (uint32_t)client->identity.credentials.pid;
+    const struct limit_settings *limits = &context->settings->limits;
+    struct limit_use use = {"clients", limits->clients, context->counters.clients - 1,
+                            client->stream.login->connections - 1};
+    if (share_check(limits, use, &error))
+        client_start_lookup(client);
+    else
+        turn_out(client, &error);
 }

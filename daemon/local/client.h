@@ -10,10 +10,12 @@
 #include "proto/local.pb-c.h"
 
 #include <bsd/sys/queue.h>
+#include <event2/util.h>
 
 #define LOCAL_PROTOCOL_VERSION 1
-#define LOCAL_FEATURES \
-    (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT)
+#define LOCAL_FEATURES                                                           \
+    (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_PRIORITY | LOCAL_FEATURE_WAIT_FOR_PEER | \
+     LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT)
 #define PROCESS_NAME_MAX 127
 
 struct local {
@@ -21,32 +23,51 @@ struct local {
     struct listener *listener;
     int pidfd; /* the daemon's own, or -1 */
     bool is_stopping;
-    LIST_HEAD(, client) clients;
-    struct ordered_set accounts; /* by uid */
+    bool is_paused;                  /* for an upgrade */
+    LIST_HEAD(, client) clients;     /* the connected ones */
+    LIST_HEAD(, client) all_clients; /* with those that have gone */
+    LIST_HEAD(, client_region) regions;
+    LIST_HEAD(, pending_reply) pending_replies;
+    struct ordered_set logins; /* by uid */
+
+    /* turns.c */
+    TAILQ_HEAD(client_queue, client) queue;
+    struct event *queue_timer;
+    uint64_t counted_turn;
+    int64_t time_spent; /* on clients, in that turn of the loop */
+
+    /* compaction.c */
+    TAILQ_HEAD(, client) wasteful;
+    struct event *compaction_timer;
+    bool is_compacting;
 };
 
-/* It outlives its connection for as long as a tensor, a verdict or a job refers to it. */
+/* It outlives its connection for as long as a tensor, a region or a job refers to it. */
 struct client {
     struct caller caller;
     struct local *local;
     struct identity identity;
     char process[PROCESS_NAME_MAX + 1];
     uint64_t features;
-    struct job lookup;
+    bool is_operator; /* root, or the daemon's own user */
+    struct login_job lookup;
 
     bool is_connected;
     bool has_greeted;
     bool is_reading;
+    bool is_readable;
+    bool is_queued;
     bool has_lost_output; /* an event could not be queued, so the connection must end */
     bool is_leaving;
     bool is_write_blocked;
     uint64_t unhurried_id; /* the request being handled, if its Done may wait */
     LIST_ENTRY(client) link;
-    struct stream stream;
+    LIST_ENTRY(client) in_all;
+    TAILQ_ENTRY(client) in_queue;
+    struct client_stream stream;
     struct event *readable;
     struct event *writable;
-    struct event *flush;  /* at the end of this pass of the loop, or after a delay */
-    struct event *resume; /* takes up requests that are read but not yet handled */
+    struct event *flush; /* at the end of this pass of the loop, or after a delay */
     struct event *exited;
 
     struct ordered_set regions;
@@ -56,6 +77,12 @@ struct client {
     int64_t trimmed_at;        /* when it was last sent Trim */
     uint32_t refused_region;   /* the last that could not be attached */
     struct error *refusal;     /* why that was, or why the client is leaving; may be NULL */
+
+    /* Once it has gone. */
+    bool wants_compaction;
+    bool is_being_compacted;
+    uint64_t compacted_until; /* the birth of a tensor */
+    TAILQ_ENTRY(client) in_wasteful;
 
     struct ordered_set tables;
     uint64_t peer_queries; /* pings and doctors under way */
@@ -73,14 +100,29 @@ static inline struct context *client_context(const struct client *client)
 
 /* client.c. It takes `fd`, and tells the client if it cannot be served. */
 void client_accept(struct local *local, int fd);
+/* Its parts, which an upgrade also uses. A new client has no connection, and one reference. */
+struct client *client_new(struct local *local);
+/* Takes `fd` unless it fails. The identity's credentials must be there. */
+bool client_connect(struct client *client, int fd, struct error *error);
+/* With the identity's names. False without memory. */
+bool client_open_account(struct client *client);
+void client_start_lookup(struct client *client);
+void client_watch_process(struct client *client, int pidfd);
+void client_set_reading(struct client *client, bool is_reading);
+/* Reads and handles requests, until `end` at the latest. */
+void client_take_turn(struct client *client, int64_t end);
 void client_disconnect(struct client *client, const char *how);
 bool client_greet(struct client *client, const Pb__Request *request, struct error *error);
 /* An event that is not urgent may wait a few milliseconds for another. */
 void client_send(struct client *client, const Pb__Event *event, bool is_urgent);
 void client_hurry(struct client *client);
 
-/* Root and the daemon's own user see everyone's clients, waits and reports: for them, NULL. */
-const char *client_visible_user(const struct client *client);
+/* turns.c. client_ask_for_turn may serve the client before it returns. */
+void client_ask_for_turn(struct client *client);
+void client_join_queue(struct client *client);
+void client_leave_queue(struct client *client);
+bool local_has_time(struct local *local);
+void local_serve_queue(evutil_socket_t fd, short what, void *argument);
 
 /* requests.c. False if the client broke the protocol. */
 bool client_handle(struct client *client, const Pb__Request *request, struct error *error);
@@ -97,8 +139,13 @@ void client_reply_over_limit(struct client *client, const struct call *call, con
 struct pending_reply {
     struct client *client;
     uint64_t id;
+    LIST_ENTRY(pending_reply) link;
+    size_t query_size;
+    uint8_t query[]; /* packed, so that the next binary can ask it again after an upgrade */
 };
-struct pending_reply *pending_reply_new(struct client *client, uint64_t id, struct error *error);
+/* `query` is NULL for another kind of request. */
+struct pending_reply *pending_reply_new(struct client *client, uint64_t id, const Pb__Query *query,
+                                        struct error *error);
 void pending_reply_free(struct pending_reply *pending);
 
 /* regions.c. On a refusal, `trimmed` is how many others were asked to give memory back. */
@@ -116,6 +163,9 @@ bool client_add_table(struct client *client, uint64_t id, const Pb__AddTable *ad
 void client_free_tables(struct client *client);
 /* The innermost frame as text, or NULL. The caller frees it. */
 char *site_line(const struct site *site);
+
+/* query_keys.c: the "users" of `status`, as far as this client may see them. */
+json_t *client_describe_users(const struct client *client);
 
 /* queries.c. Unless it fails, it replies, now or later. */
 bool client_query(struct client *client, const struct call *call, const Pb__Query *query,

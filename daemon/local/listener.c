@@ -98,11 +98,13 @@ static int make_socket(struct listener *listener, const struct settings *setting
 static void on_accept(struct evconnlistener *socket, evutil_socket_t fd, struct sockaddr *address,
                       int address_size, void *argument)
 {
-    (void)socket;
     (void)address;
     (void)address_size;
     struct listener *listener = argument;
-    listener->accepted(listener->argument, fd);
+    if (listener->accepted(listener->argument, fd))
+        return;
+    evconnlistener_disable(socket);
+    event_add(listener->resume, &(struct timeval){0});
 }
 
 /* Without descriptors the socket stays readable, and trying again at once would spin. */

@@ -6,8 +6,8 @@
 
 struct listener;
 
-/* Takes the accepted socket. */
-typedef void listener_accepted(void *argument, int fd);
+/* Takes the accepted socket. False: accept no more until the loop has turned. */
+typedef bool listener_accepted(void *argument, int fd);
 
 /* Takes `inherited_fd`, or if that is -1, makes the socket that the settings name. */
 struct listener *listener_new(struct context *context, int inherited_fd,

@@ -1,13 +1,18 @@
-#include "daemon/local/client.h"
 #include "daemon/local/listener.h"
+#include "daemon/local/region.h"
 
+#include <event2/event.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static void on_accepted(void *local, int fd)
+static bool on_accepted(void *argument, int fd)
 {
+    struct local *local = argument;
+    int64_t start = monotonic_now();
     client_accept(local, fd);
+    local->time_spent += monotonic_now() - start;
+    return local_has_time(local);
 }
 
 struct local *local_new(const struct local_services *services, int socket_fd, struct error *error)
@@ -19,7 +24,14 @@ struct local *local_new(const struct local_services *services, int socket_fd, st
     }
     local->services = *services;
     local->pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
-    local->listener = listener_new(services->context, socket_fd, on_accepted, local, error);
+    TAILQ_INIT(&local->queue);
+    TAILQ_INIT(&local->wasteful);
+    local->queue_timer = evtimer_new(services->context->base, local_serve_queue, local);
+    local->compaction_timer = evtimer_new(services->context->base, compaction_continue, local);
+    if (local->queue_timer && local->compaction_timer)
+        local->listener = listener_new(services->context, socket_fd, on_accepted, local, error);
+    else
+        error_no_memory(error);
     if (!local->listener) {
         local_free(local);
         return NULL;
@@ -46,7 +58,11 @@ void local_free(struct local *local)
 {
     if (!local)
         return;
-    AUDIT(LIST_EMPTY(&local->clients) && ordered_is_empty(&local->accounts));
+    AUDIT(LIST_EMPTY(&local->all_clients) && ordered_is_empty(&local->logins));
+    if (local->queue_timer)
+        event_free(local->queue_timer);
+    if (local->compaction_timer)
+        event_free(local->compaction_timer);
     listener_free(local->listener);
     if (local->pidfd >= 0)
         close(local->pidfd);

@@ -6,6 +6,7 @@
 
 #include <jansson.h>
 
+struct daemon;
 struct debug_store;
 struct local;
 struct peers;
@@ -18,8 +19,8 @@ struct local_services {
     struct peers *peers;
     struct reports *reports;
     struct debug_store *debug_store;
-    json_t *(*status)(void *daemon, const char *user); /* NULL: everyone's clients */
-    void *daemon;
+    json_t *(*status)(struct daemon *daemon); /* without "clients" and "users" */
+    struct daemon *daemon;
 };
 
 /* Listens on `socket_fd`, which it takes, or if that is -1 on the settings' socket. */
@@ -34,11 +35,7 @@ void local_close_all(struct local *local);
 /* Once rendezvous holds nothing and the workers are idle. Accepts NULL. */
 void local_free(struct local *local);
 
-/* The "clients" of `status`: those of `user`, or all for NULL. */
-json_t *local_describe_clients(struct local *local, const char *user);
-
-/* The most that one user's regions take, and the most descriptors that one client has here. */
-uint64_t local_largest_account(const struct local *local);
+/* The most descriptors that one client has here. */
 uint64_t local_most_descriptors(const struct local *local);
 
 /* The parts of rendezvous_io that concern clients. */

@@ -1,47 +1,16 @@
 /* A client's regions, and the quotas that they count against. A region is charged until its last
  * user lets go, which may be long after its client has gone. */
+#include "daemon/local/region.h"
+
 #include "common/proto_convert.h"
 #include "common/text.h"
-#include "daemon/local/client.h"
+#include "daemon/rendezvous/sweep.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* However often others are refused, a client gets Trim no more often than this. */
 #define TRIM_INTERVAL (100 * MILLISECOND)
-
-struct account {
-    struct ordered_node node;
-    uint64_t bytes;
-};
-
-struct region {
-    struct ordered_node in_client;
-    struct local *local;
-    struct account *account;
-    uint64_t size;
-    struct memory *memory;
-};
-
-static struct account *account_of(struct ordered_node *node)
-{
-    return ORDERED_OWNER(node, struct account, node);
-}
-
-static struct region *region_of(struct ordered_node *node)
-{
-    return ORDERED_OWNER(node, struct region, in_client);
-}
-
-uint64_t local_largest_account(const struct local *local)
-{
-    uint64_t largest = 0;
-    struct ordered_node *node = ordered_first(&local->accounts);
-    for (; node; node = ordered_next(node))
-        largest = MAX(largest, account_of(node)->bytes);
-    return largest;
-}
 
 static bool fits(uint64_t used, uint64_t size, uint64_t limit)
 {
@@ -58,26 +27,28 @@ static bool check_memory(uint64_t used, uint64_t size, uint64_t limit, const cha
                      text_of_size(used).text);
 }
 
-static bool check_limits(const struct client *client, const struct account *account, uint64_t size,
-                         struct error *error)
+static bool check_limits(const struct client *client, uint64_t size, struct error *error)
 {
     const struct context *context = client_context(client);
     const struct limit_settings *limits = &context->settings->limits;
-    return limit_check(context->counters.regions, limits->regions, "regions", error) &&
+    const struct account *account = client->caller.account;
+    struct limit_use use = {"regions", limits->regions, context->counters.regions,
+                            account->regions};
+    return share_check(limits, use, error) &&
            limit_check(client->region_count, limits->descriptors, "descriptors", error) &&
            check_memory(context->counters.memory_bytes, size, limits->memory, "memory", error) &&
-           check_memory(account ? account->bytes : 0, size, limits->memory_per_user,
-                        "memory_per_user", error);
+           check_memory(account->memory_bytes, size, limits->memory_per_user, "memory_per_user",
+                        error);
 }
 
 /* Asks for the idle regions that stand in the way of a new one. Returns how many clients were
- * asked, now or a moment ago. */
-static uint64_t trim_others(struct client *refused, uint64_t user_bytes, uint64_t size)
+ * asked, now or a moment ago. Compaction counts as one, since it too is about to free memory. */
+static uint64_t trim_others(struct client *refused, uint64_t size)
 {
     const struct context *context = client_context(refused);
     const struct limit_settings *limits = &context->settings->limits;
     bool is_host_full = !fits(context->counters.memory_bytes, size, limits->memory);
-    bool is_user_full = !fits(user_bytes, size, limits->memory_per_user);
+    bool is_user_full = !fits(refused->caller.account->memory_bytes, size, limits->memory_per_user);
     if ((!is_host_full && !is_user_full) ||
         !fits(refused->region_bytes, size, MIN(limits->memory, limits->memory_per_user)))
         return 0;
@@ -87,11 +58,11 @@ static uint64_t trim_others(struct client *refused, uint64_t user_bytes, uint64_
     event.kind_case = PB__EVENT__KIND_TRIM;
     event.trim = &trim;
     int64_t time = monotonic_now();
-    uint64_t asked = 0;
+    uint64_t asked = compaction_hurry(refused->local);
     struct client *other;
     LIST_FOREACH (other, &refused->local->clients, link) {
         if (other == refused || !(other->features & LOCAL_FEATURE_TRIM) || !other->region_count ||
-            (is_user_full && strcmp(other->caller.user, refused->caller.user) != 0))
+            (is_user_full && other->caller.account != refused->caller.account))
             continue;
         asked++;
         /* Nor does Trim pile up behind events that the client is not reading. */
@@ -103,43 +74,48 @@ static uint64_t trim_others(struct client *refused, uint64_t user_bytes, uint64_
     return asked;
 }
 
-static struct region *charge(struct client *client, uint64_t size, uint64_t *trimmed,
-                             struct error *error)
+static void refund(void *argument)
 {
-    struct local *local = client->local;
-    uid_t uid = client->identity.credentials.uid;
-    struct account *account = account_of(ordered_find(&local->accounts, 0, uid));
-    if (!check_limits(client, account, size, error)) {
-        *trimmed = trim_others(client, account ? account->bytes : 0, size);
-        return NULL;
-    }
-    struct region *region = malloc(sizeof(*region));
-    if (region && !account && (account = calloc(1, sizeof(*account))))
-        ordered_insert(&local->accounts, &account->node, 0, uid);
-    if (!region || !account) {
-        free(region);
+    struct client_region *region = argument;
+    struct counters *counters = &client_context(region->owner)->counters;
+    struct account *account = region->owner->caller.account;
+    counters->regions--;
+    counters->memory_bytes -= region->size;
+    account->regions--;
+    account->memory_bytes -= region->size;
+    LIST_REMOVE(region, in_local);
+    caller_unref(&region->owner->caller);
+    free(region);
+}
+
+struct client_region *region_new(struct client *owner, int fd, uint64_t size, struct error *error)
+{
+    struct context *context = client_context(owner);
+    struct client_region *region = malloc(sizeof(*region));
+    if (!region) {
         error_no_memory(error);
         return NULL;
     }
-    *region = (struct region){.local = local, .account = account, .size = size};
-    account->bytes += size;
-    local->services.context->counters.regions++;
-    local->services.context->counters.memory_bytes += size;
+    *region = (struct client_region){.owner = owner, .size = size};
+    if (!(region->memory = memory_open(context, fd, size, refund, region, error))) {
+        free(region);
+        return NULL;
+    }
+    LIST_INSERT_HEAD(&owner->local->regions, region, in_local);
+    owner->caller.references++;
+    owner->caller.account->regions++;
+    owner->caller.account->memory_bytes += size;
+    context->counters.regions++;
+    context->counters.memory_bytes += size;
     return region;
 }
 
-static void refund(void *owner)
+void region_attach(struct client_region *region, uint32_t number)
 {
-    struct region *region = owner;
-    struct counters *counters = &region->local->services.context->counters;
-    counters->regions--;
-    counters->memory_bytes -= region->size;
-    region->account->bytes -= region->size;
-    if (region->account->bytes == 0) {
-        ordered_remove(&region->local->accounts, &region->account->node);
-        free(region->account);
-    }
-    free(region);
+    struct client *owner = region->owner;
+    ordered_insert(&owner->regions, &region->in_client, 0, number);
+    owner->region_count++;
+    owner->region_bytes += region->size;
 }
 
 static bool open_region(struct client *client, const Pb__Attach *attach, int fd, uint64_t *trimmed,
@@ -152,19 +128,16 @@ static bool open_region(struct client *client, const Pb__Attach *attach, int fd,
         return error_set(error, STATUS_INVALID_ARGUMENT, "region number %" PRIu32 " is not free",
                          attach->region);
     uint64_t size;
-    struct region *region =
-        memory_measure(fd, &size, error) ? charge(client, size, trimmed, error) : NULL;
-    if (!region)
+    if (!memory_measure(fd, &size, error))
         return false;
-    region->memory = memory_open(client_context(client), fd, size, refund, region, error);
-    if (!region->memory) {
-        refund(region);
+    if (!check_limits(client, size, error)) {
+        *trimmed = trim_others(client, size);
         return false;
     }
-    ordered_insert(&client->regions, &region->in_client, 0, attach->region);
-    client->region_count++;
-    client->region_bytes += size;
-    return true;
+    struct client_region *region = region_new(client, fd, size, error);
+    if (region)
+        region_attach(region, attach->region);
+    return region != NULL;
 }
 
 bool client_attach(struct client *client, const Pb__Attach *attach, uint64_t *trimmed,
@@ -174,23 +147,24 @@ bool client_attach(struct client *client, const Pb__Attach *attach, uint64_t *tr
     if (fd >= 0 && open_region(client, attach, fd, trimmed, error))
         return true;
     if (fd >= 0)
-        close(fd);
+        login_close(client->stream.login, fd);
     /* Requests that use the region may already be on their way, and deserve the real cause. */
     client_remember_refusal(client, attach->region, error);
     return false;
 }
 
-static void detach(struct client *client, struct region *region)
+static void detach(struct client *client, struct client_region *region)
 {
     ordered_remove(&client->regions, &region->in_client);
     client->region_count--;
     client->region_bytes -= region->size;
+    compaction_consider(region, true);
     memory_unref(region->memory);
 }
 
-static struct region *find_region(struct client *client, uint32_t id, struct error *error)
+static struct client_region *find_region(struct client *client, uint32_t id, struct error *error)
 {
-    struct region *region = region_of(ordered_find(&client->regions, 0, id));
+    struct client_region *region = region_in_client(ordered_find(&client->regions, 0, id));
     if (!region && client->refusal && client->refused_region == id)
         *error = *client->refusal;
     else if (!region)
@@ -200,22 +174,40 @@ static struct region *find_region(struct client *client, uint32_t id, struct err
 
 bool client_detach(struct client *client, uint32_t id, struct error *error)
 {
-    struct region *region = find_region(client, id, error);
+    struct client_region *region = find_region(client, id, error);
     if (region)
         detach(client, region);
     return region != NULL;
 }
 
+struct detachment {
+    struct sweep sweep;
+    struct client *client;
+};
+
+static bool detach_one(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct client *client = ((struct detachment *)sweep)->client;
+    struct client_region *region = region_in_client(ordered_first(&client->regions));
+    if (region)
+        detach(client, region);
+    else
+        caller_unref(&client->caller);
+    return region != NULL;
+}
+
 void client_detach_all(struct client *client)
 {
-    for (struct region *region; (region = region_of(ordered_first(&client->regions)));)
-        detach(client, region);
+    client->caller.references++;
+    struct detachment detachment = {{.step = detach_one}, client};
+    sweep_run_copy(client->local->services.rv, &detachment.sweep, sizeof(detachment));
 }
 
 static bool find_memory(void *client, uint32_t id, void **memory, uint64_t *size,
                         struct error *error)
 {
-    const struct region *region = find_region(client, id, error);
+    const struct client_region *region = find_region(client, id, error);
     if (region) {
         *memory = region->memory;
         *size = region->size;
@@ -223,18 +215,31 @@ static bool find_memory(void *client, uint32_t id, void **memory, uint64_t *size
     return region != NULL;
 }
 
+void ranges_hold(const struct range_list *ranges)
+{
+    for (size_t i = 0; i < ranges->count; i++) {
+        const struct range *range = &ranges->ranges[i];
+        region_of_memory(memory_ref(range->memory))->used += range_room(range);
+    }
+}
+
 struct range_list *client_ranges(struct client *client, Pb__Range *const *ranges, size_t count,
                                  struct error *error)
 {
     struct range_list *list = ranges_from_proto(ranges, count, find_memory, client, error);
-    for (size_t i = 0; list && i < list->count; i++)
-        memory_ref(list->ranges[i].memory);
+    if (list)
+        ranges_hold(list);
     return list;
 }
 
 void local_free_ranges(struct range_list *ranges)
 {
-    for (size_t i = 0; ranges && i < ranges->count; i++)
-        memory_unref(ranges->ranges[i].memory);
+    for (size_t i = 0; ranges && i < ranges->count; i++) {
+        const struct range *range = &ranges->ranges[i];
+        struct client_region *region = region_of_memory(range->memory);
+        region->used -= range_room(range);
+        compaction_consider(region, false);
+        memory_unref(range->memory);
+    }
     free(ranges);
 }

@@ -33,22 +33,29 @@ void client_remember_refusal(struct client *client, uint32_t region, const struc
     client->refused_region = region;
 }
 
-struct pending_reply *pending_reply_new(struct client *client, uint64_t id, struct error *error)
+struct pending_reply *pending_reply_new(struct client *client, uint64_t id, const Pb__Query *query,
+                                        struct error *error)
 {
-    struct pending_reply *pending = malloc(sizeof(*pending));
+    size_t size = query ? pb__query__get_packed_size(query) : 0;
+    struct pending_reply *pending = malloc(sizeof(*pending) + size);
     if (!pending) {
         error_no_memory(error);
         return NULL;
     }
-    *pending = (struct pending_reply){client, id};
+    *pending = (struct pending_reply){.client = client, .id = id, .query_size = size};
+    if (query)
+        pb__query__pack(query, pending->query);
+    LIST_INSERT_HEAD(&client->local->pending_replies, pending, link);
     client->caller.references++;
     return pending;
 }
 
 void pending_reply_free(struct pending_reply *pending)
 {
-    if (pending)
-        caller_unref(&pending->client->caller);
+    if (!pending)
+        return;
+    LIST_REMOVE(pending, link);
+    caller_unref(&pending->client->caller);
     free(pending);
 }
 

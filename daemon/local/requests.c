@@ -42,8 +42,8 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .dies_with_caller = message->dies_with_client,
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
     };
-    /* In an exchange, that saves waking the client for an answer that it is not waiting for. */
-    if (message->unhurried && buffer_size(&client->stream.input))
+    /* A client that publishes and then receives is woken once, for both answers. */
+    if (message->unhurried && byte_queue_size(&client->stream.input))
         client->unhurried_id = call->tag;
     bool has_started =
         request.ranges && rendezvous_publish(client->local->services.rv, call, &request, error);
@@ -68,6 +68,8 @@ static struct receive_request plain_fields_of(const Pb__Receive *message)
         .can_allocate = message->can_allocate,
         .fail_fast = message->fail_fast,
         .confirm_later = message->confirm_later,
+        .is_low_priority = message->low_priority,
+        .waits_for_peer = message->wait_for_peer,
     };
 }
 
@@ -129,17 +131,24 @@ static bool fail(struct client *client, const struct call *call, const Pb__Fail 
     return rendezvous_fail(client->local->services.rv, call, &request, error);
 }
 
+static void on_removed(struct caller *caller, uint64_t tag, uint64_t count,
+                       const struct error *error)
+{
+    Pb__Done done = PB__DONE__INIT;
+    done.count = count;
+    if (error)
+        client_reply(client_of(caller), tag, error);
+    else
+        client_reply_with(client_of(caller), tag, &done);
+}
+
 static bool remove_keys(struct client *client, const struct call *call, const Pb__Remove *message,
                         struct error *error)
 {
     if ((unsigned)message->scope > REMOVE_PREFIX)
         return error_set(error, STATUS_UNIMPLEMENTED, "unknown scope %u", (unsigned)message->scope);
-    Pb__Done done = PB__DONE__INIT;
-    if (!rendezvous_remove(client->local->services.rv, call, (enum remove_scope)message->scope,
-                           &done.count, error))
-        return false;
-    client_reply_with(client, call->tag, &done);
-    return true;
+    return rendezvous_remove(client->local->services.rv, call, (enum remove_scope)message->scope,
+                             on_removed, error);
 }
 
 /* For the operations whose success needs no more words. */

@@ -1,6 +1,5 @@
 #include "daemon/local/stream.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <linux/sockios.h>
 #include <stdalign.h>
@@ -9,82 +8,39 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define FRAME_HEAD sizeof(uint32_t)
 #define SMALLEST_READ (4 * KIB)
 #define LARGEST_READ (64 * KIB)
 #define KEPT_CAPACITY (128 * KIB)
 #define UNCLAIMED_DESCRIPTORS_MAX (2 * DESCRIPTORS_PER_MESSAGE)
 
+#define CLOSES_WAITING_MAX 4096
+
 struct control {
     alignas(struct cmsghdr) char space[CMSG_SPACE(DESCRIPTORS_PER_MESSAGE * sizeof(int))];
 };
 
-static void buffer_free(struct stream *stream, struct buffer *buffer)
+void stream_recount(struct client_stream *stream)
 {
-    stream->context->counters.bookkeeping_bytes -= buffer->capacity;
-    free(buffer->data);
-    *buffer = (struct buffer){0};
-}
-
-/* Room for `size` more bytes at the end, or NULL. */
-static uint8_t *buffer_reserve(struct stream *stream, struct buffer *buffer, size_t size)
-{
-    size_t used = buffer_size(buffer);
-    if (buffer->capacity - buffer->end < size && buffer->start >= used && buffer->start) {
-        memcpy(buffer->data, buffer->data + buffer->start, used);
-        buffer->start = 0;
-        buffer->end = used;
-    }
-    if (buffer->capacity - buffer->end < size) {
-        size_t capacity = MAX(2 * buffer->capacity, buffer->end + size);
-        uint8_t *data = realloc(buffer->data, capacity);
-        if (!data)
-            return NULL;
-        stream->context->counters.bookkeeping_bytes += capacity - buffer->capacity;
-        buffer->data = data;
-        buffer->capacity = capacity;
-    }
-    return buffer->data + buffer->end;
-}
-
-static bool buffer_put(struct stream *stream, struct buffer *buffer, const void *item, size_t size)
-{
-    uint8_t *room = buffer_reserve(stream, buffer, size);
-    if (!room)
-        return false;
-    memcpy(room, item, size);
-    buffer->end += size;
-    return true;
-}
-
-static bool buffer_take(struct buffer *buffer, void *item, size_t size)
-{
-    if (buffer_size(buffer) < size)
-        return false;
-    memcpy(item, buffer->data + buffer->start, size);
-    buffer->start += size;
-    return true;
-}
-
-static void buffer_rewind_if_empty(struct stream *stream, struct buffer *buffer)
-{
-    if (buffer_size(buffer))
+    size_t held = stream->input.capacity + stream->output.capacity + stream->arrived.capacity +
+                  stream->departing.capacity;
+    if (!stream->account || held == stream->charged)
         return;
-    buffer->start = buffer->end = 0;
-    if (buffer->capacity > KEPT_CAPACITY)
-        buffer_free(stream, buffer);
+    bookkeeping_refund(stream->account, &stream->charged);
+    bookkeeping_add(stream->account, &stream->charged, held);
 }
 
-static bool keep_descriptor(struct stream *stream, int fd)
+static bool keep_descriptor(struct client_stream *stream, int fd)
 {
-    bool kept = buffer_size(&stream->arrived) < UNCLAIMED_DESCRIPTORS_MAX * sizeof(fd) &&
-                buffer_put(stream, &stream->arrived, &fd, sizeof(fd));
+    bool kept = byte_queue_size(&stream->arrived) < UNCLAIMED_DESCRIPTORS_MAX * sizeof(fd) &&
+                stream->login->closes.count < CLOSES_WAITING_MAX &&
+                byte_queue_append(&stream->arrived, (struct bytes){(uint8_t *)&fd, sizeof(fd)});
     if (!kept && fd >= 0)
-        close(fd);
+        login_close(stream->login, fd);
     return kept;
 }
 
-static bool keep_descriptors(struct stream *stream, struct msghdr *header, struct error *error)
+static bool keep_descriptors(struct client_stream *stream, struct msghdr *header,
+                             struct error *error)
 {
     bool kept_all = true;
     for (struct cmsghdr *part = CMSG_FIRSTHDR(header); part; part = CMSG_NXTHDR(header, part)) {
@@ -100,23 +56,23 @@ static bool keep_descriptors(struct stream *stream, struct msghdr *header, struc
     if (header->msg_flags & MSG_CTRUNC)
         kept_all &= keep_descriptor(stream, -1);
     return kept_all || error_set(error, STATUS_RESOURCE_EXHAUSTED,
-                                 "it sent more than %d descriptors that no request asked for",
-                                 UNCLAIMED_DESCRIPTORS_MAX);
+                                 "it sent too many descriptors that no request asked for");
 }
 
-enum stream_read stream_read(struct stream *stream, struct error *error)
+enum stream_read stream_read(struct client_stream *stream, struct error *error)
 {
-    struct buffer *input = &stream->input;
+    struct byte_queue *input = &stream->input;
     /* A quiet client keeps a small buffer; one that filled it gets a large one. */
-    size_t wanted = input->end == input->capacity && input->end ? LARGEST_READ : SMALLEST_READ;
-    buffer_rewind_if_empty(stream, input);
-    uint8_t *room = buffer_reserve(stream, input, wanted);
+    size_t wanted = stream->filled_input ? LARGEST_READ : SMALLEST_READ;
+    byte_queue_trim(input, KEPT_CAPACITY);
+    uint8_t *room = byte_queue_reserve(input, wanted);
+    stream_recount(stream);
     if (!room) {
         error_no_memory(error);
         return READ_FAILED;
     }
     struct control control;
-    struct iovec part = {room, input->capacity - input->end};
+    struct iovec part = {room, byte_queue_room(input)};
     struct msghdr header = {
         .msg_iov = &part,
         .msg_iovlen = 1,
@@ -126,43 +82,34 @@ enum stream_read stream_read(struct stream *stream, struct error *error)
     ssize_t size = recvmsg(stream->fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (size < 0)
         return errno == EAGAIN || errno == EINTR ? READ_SOME : READ_END;
-    input->end += (size_t)size;
+    stream->filled_input = (size_t)size == part.iov_len;
+    byte_queue_commit(input, (size_t)size);
     if (!keep_descriptors(stream, &header, error))
         return READ_FAILED;
     return size ? READ_SOME : READ_END;
 }
 
-bool stream_next_frame(struct stream *stream, struct bytes *frame, struct error *error)
+bool stream_next_frame(struct client_stream *stream, struct bytes *frame, struct error *error)
 {
-    struct buffer *input = &stream->input;
+    struct byte_queue *input = &stream->input;
     *frame = (struct bytes){0};
-    uint32_t size;
-    if (buffer_size(input) < FRAME_HEAD) {
-        if (input->capacity > KEPT_CAPACITY)
-            buffer_rewind_if_empty(stream, input);
-        return true;
-    }
-    memcpy(&size, input->data + input->start, FRAME_HEAD);
-    size = le32toh(size);
+    size_t size = framing_body_size(input);
     if (size > FRAME_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "it sent a request of %u bytes; the limit is %llu", size, FRAME_MAX);
-    if (buffer_size(input) - FRAME_HEAD >= size) {
-        *frame = (struct bytes){input->data + input->start + FRAME_HEAD, size};
-        input->start += FRAME_HEAD + size;
+                         "it sent a request of %zu bytes; the limit is %llu", size, FRAME_MAX);
+    if (framing_take(input, frame))
         return true;
-    }
-    const struct context *context = stream->context;
-    return buffer_size(input) <= KEPT_CAPACITY ||
-           context->counters.bookkeeping_bytes <= context->settings->limits.bookkeeping ||
-           error_set(error, STATUS_RESOURCE_EXHAUSTED,
-                     "limits.bookkeeping leaves no room for a request of %u bytes", size);
+    byte_queue_trim(input, KEPT_CAPACITY);
+    stream_recount(stream);
+    return byte_queue_size(input) <= KEPT_CAPACITY ||
+           bookkeeping_check(stream->account, 0, error) ||
+           error_prefix(error, "there is no room for a request of %zu bytes", size);
 }
 
-int stream_take_descriptor(struct stream *stream, struct error *error)
+int stream_take_descriptor(struct client_stream *stream, struct error *error)
 {
     int fd = -1;
-    if (!buffer_take(&stream->arrived, &fd, sizeof(fd)))
+    if (!byte_queue_take(&stream->arrived, &fd, sizeof(fd)))
         error_set(error, STATUS_INVALID_ARGUMENT, "the request came without its descriptor");
     else if (fd < 0)
         error_set(error, STATUS_RESOURCE_EXHAUSTED,
@@ -170,37 +117,36 @@ int stream_take_descriptor(struct stream *stream, struct error *error)
     return fd;
 }
 
-bool stream_queue_descriptor(struct stream *stream, struct memory *memory)
+bool stream_queue_descriptor(struct client_stream *stream, struct memory *memory)
 {
     if (stream->is_deaf)
         return true;
-    return buffer_put(stream, &stream->departing, &memory, sizeof(void *)) && memory_ref(memory);
+    struct bytes pointer = {(uint8_t *)&memory, sizeof(void *)};
+    return byte_queue_append(&stream->departing, pointer) && memory_ref(memory);
 }
 
-bool stream_queue_frame(struct stream *stream, const ProtobufCMessage *message)
+bool stream_queue_frame(struct client_stream *stream, const ProtobufCMessage *message)
 {
     size_t size = protobuf_c_message_get_packed_size(message);
-    stream->queued += FRAME_HEAD + size;
+    stream->queued += FRAMING_HEADER_SIZE + size;
     if (stream->is_deaf)
         return true;
-    uint8_t *room = buffer_reserve(stream, &stream->output, FRAME_HEAD + size);
-    if (!room)
-        return false;
-    uint32_t head = htole32((uint32_t)size);
-    memcpy(room, &head, FRAME_HEAD);
-    stream->output.end += FRAME_HEAD + protobuf_c_message_pack(message, room + FRAME_HEAD);
-    return true;
+    uint8_t *body = framing_add(&stream->output, size);
+    if (body)
+        protobuf_c_message_pack(message, body);
+    stream_recount(stream);
+    return body != NULL;
 }
 
-static void drop_departing(struct stream *stream, size_t count)
+static void drop_departing(struct client_stream *stream, size_t count)
 {
     struct memory *memory;
-    while (count-- && buffer_take(&stream->departing, &memory, sizeof(void *)))
+    while (count-- && byte_queue_take(&stream->departing, &memory, sizeof(void *)))
         memory_unref(memory);
 }
 
 /* Unread descriptors count against our own limit, so one client must not pile them up. */
-static bool may_send_descriptors(struct stream *stream)
+static bool may_send_descriptors(struct client_stream *stream)
 {
     int queued;
     if (stream->descriptors_unread && ioctl(stream->fd, SIOCOUTQ, &queued) == 0 && queued == 0)
@@ -226,7 +172,7 @@ static ssize_t send_with(int socket_fd, struct iovec data, const int *fds, size_
     return sendmsg(socket_fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static enum stream_flush give_up_or_wait(struct stream *stream, int cause)
+static enum stream_flush give_up_or_wait(struct client_stream *stream, int cause)
 {
     if (cause == EAGAIN || cause == EINTR)
         return FLUSH_WHEN_WRITABLE;
@@ -236,52 +182,64 @@ static enum stream_flush give_up_or_wait(struct stream *stream, int cause)
     return FLUSH_DONE;
 }
 
-enum stream_flush stream_flush(struct stream *stream, int attachment)
+enum stream_flush stream_flush(struct client_stream *stream, int attachment)
 {
-    struct buffer *output = &stream->output;
-    while (buffer_size(output)) {
-        struct buffer departing = stream->departing;
-        if (buffer_size(&departing) && !may_send_descriptors(stream))
+    struct byte_queue *output = &stream->output;
+    while (byte_queue_size(output)) {
+        struct bytes departing = byte_queue_peek(&stream->departing);
+        if (departing.size && !may_send_descriptors(stream))
             return FLUSH_LATER;
         int fds[DESCRIPTORS_PER_MESSAGE];
-        size_t count = 0;
-        struct memory *memory;
-        while (count < ARRAY_SIZE(fds) && buffer_take(&departing, &memory, sizeof(void *)))
-            fds[count++] = memory->fd;
+        size_t count = MIN(departing.size / sizeof(void *), ARRAY_SIZE(fds));
+        for (size_t i = 0; i < count; i++) {
+            const struct memory *memory;
+            memcpy(&memory, departing.data + i * sizeof(void *), sizeof(void *));
+            fds[i] = memory->fd;
+        }
 
         /* One byte carries a batch, so that no frame can end before its descriptors are out. */
-        struct iovec data = {output->data + output->start,
-                             buffer_size(&departing) ? 1 : buffer_size(output)};
+        struct bytes unsent = byte_queue_peek(output);
+        struct iovec data = {(void *)unsent.data,
+                             count * sizeof(void *) < departing.size ? 1 : unsent.size};
         ssize_t sent = attachment >= 0 ? send_with(stream->fd, data, &attachment, 1)
                                        : send_with(stream->fd, data, fds, count);
         if (sent < 0)
             return give_up_or_wait(stream, errno);
         attachment = -1;
-        output->start += (size_t)sent;
+        byte_queue_pop(output, (size_t)sent);
         stream->written += (size_t)sent;
         stream->descriptors_unread += count;
         drop_departing(stream, count);
     }
-    buffer_rewind_if_empty(stream, output);
+    byte_queue_trim(output, KEPT_CAPACITY);
+    stream_recount(stream);
     return FLUSH_DONE;
 }
 
-void stream_stop_writing(struct stream *stream)
+void stream_stop_writing(struct client_stream *stream)
 {
     stream->is_deaf = true;
     drop_departing(stream, SIZE_MAX);
-    buffer_free(stream, &stream->departing);
-    buffer_free(stream, &stream->output);
+    byte_queue_release(&stream->departing);
+    byte_queue_release(&stream->output);
+    stream_recount(stream);
 }
 
-void stream_close(struct stream *stream)
+void stream_close(struct client_stream *stream)
 {
-    stream_stop_writing(stream);
-    for (int fd; buffer_take(&stream->arrived, &fd, sizeof(fd));)
+    for (int fd; byte_queue_take(&stream->arrived, &fd, sizeof(fd));)
         if (fd >= 0)
-            close(fd);
-    buffer_free(stream, &stream->arrived);
-    buffer_free(stream, &stream->input);
-    close(stream->fd);
+            login_close(stream->login, fd);
+    byte_queue_release(&stream->arrived);
+    byte_queue_release(&stream->input);
+    stream_stop_writing(stream);
+
+    /* Unread requests may carry descriptors, which closing the socket would close too. */
+    int unread;
+    shutdown(stream->fd, SHUT_RDWR);
+    if (ioctl(stream->fd, SIOCINQ, &unread) == 0 && unread == 0)
+        close(stream->fd);
+    else
+        login_close(stream->login, stream->fd);
     stream->fd = -1;
 }

@@ -1,5 +1,6 @@
 /* A route dials its address whenever it is needed and has no link. Every decision is made in
  * `review`, on a turn of its own; the rest of the file only says when that should be. */
+#include "daemon/limits.h"
 #include "daemon/peer/internal.h"
 #include "daemon/report/log.h"
 
@@ -11,8 +12,6 @@
 #define BACKOFF_MAX SECOND
 /* A link that is lost sooner than this counts as a failed dial, so that no fault makes a spin. */
 #define STEADY_LINK SECOND
-/* Above limits.peers, unneeded routes are freed. This many more are refused. */
-#define SURPLUS_MAX 1024
 
 static bool is_needed(const struct route *route)
 {
@@ -53,7 +52,7 @@ static enum give_up weigh_refusals(struct route *route, enum give_up who)
         route->refused_since = now;
     if (who == GIVE_UP_ASKED &&
         now - route->refused_since >= settings_of(route->peers)->timeouts.peer)
-        who = GIVE_UP_ALL;
+        who = GIVE_UP_REFUSED;
     if (who != GIVE_UP_ASKED)
         route->refused_since = 0;
     return who;
@@ -239,7 +238,7 @@ static bool make_room(struct peers *peers, struct error *error)
         if (!is_needed(oldest))
             start_timer(oldest->review, 0);
     }
-    return peers->route_count - limit <= SURPLUS_MAX ||
+    return peers->route_count - limit <= ROUTES_SURPLUS ||
            error_set(error, STATUS_RESOURCE_EXHAUSTED,
                      "%" PRId64 " addresses are in use, and limits.peers is %" PRId64,
                      peers->route_count, limit);

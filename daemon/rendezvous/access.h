@@ -16,5 +16,5 @@ bool call_admit(const struct settings *settings, const struct call *call, bool i
 
 static inline bool same_user(const struct site *a, const struct site *b)
 {
-    return strcmp(a->caller->user, b->caller->user) == 0;
+    return a->caller->account == b->caller->account;
 }

@@ -1,7 +1,9 @@
 /* What a sender says to a request: content, META_DATA_UPDATE or ERROR_STATUS. */
 #include "daemon/rendezvous/serve.h"
 
-static uint64_t bytes_to_send(const struct serve *serve)
+#include <stdlib.h>
+
+uint64_t serve_content_bytes(const struct serve *serve)
 {
     const struct tensor_meta *meta = &serve->publication->meta;
     return serve->selection && !meta->dead ? serve->selection->bytes : meta->bytes;
@@ -9,7 +11,7 @@ static uint64_t bytes_to_send(const struct serve *serve)
 
 static bool wants_checksum(const struct serve *serve)
 {
-    return mode_moves_bytes(serve->options.mode) && bytes_to_send(serve) &&
+    return mode_moves_bytes(serve->options.mode) && serve_content_bytes(serve) &&
            (serve->options.checksum || serve->publication->has_checksum);
 }
 
@@ -25,7 +27,9 @@ static void finish_digest(struct digest *digest)
     struct serve *serve = CONTAINER_OF(digest, struct serve, digest);
     serve->work = SERVE_IDLE;
     serve->has_digest = true;
-    serve_advance(serve);
+    serve->rv->abandoned_digests -= digest->is_abandoned;
+    if (serve_catch_up(serve))
+        serve_advance(serve);
 }
 
 /* Sets has_digest if the checksum is there on return. */
@@ -33,8 +37,8 @@ static bool start_digest(struct serve *serve, struct error *error)
 {
     const struct publication *publication = serve->publication;
     serve->digest = (struct digest){
-        .source = {.layout = publication->ranges, .selection = serve->selection},
-        .bytes = bytes_to_send(serve),
+        .source = {.layout = serve->ranges, .selection = serve->selection},
+        .bytes = serve_content_bytes(serve),
         .value = publication->checksum,
         .finish = finish_digest,
     };
@@ -52,11 +56,12 @@ static void send_update(struct serve *serve, bool content_follows)
     const struct publication *publication = serve->publication;
     struct wire_message message = {
         .type = WIRE_META_DATA_UPDATE,
-        .request_index = serve->outbound.index,
+        .request_index = serve->index,
         .number = serve_id(serve),
         .key.step = publication->step,
         .meta = &publication->meta,
         .content_follows = content_follows,
+        .sends_parts = !content_follows,
         .has_checksum = serve->has_digest,
         .checksum = serve->has_digest ? serve->digest.value : 0,
         .publication = publication->number,
@@ -66,17 +71,40 @@ static void send_update(struct serve *serve, bool content_follows)
     peer_send(serve->peer, &message, false);
 }
 
+static struct range_list *select_part(const struct serve *serve, struct error *error)
+{
+    if (serve->selection)
+        return range_list_slice(serve->selection, serve->part_start, serve->capacity, error);
+    struct range_list *part = range_list_new(1, 0, error);
+    struct range range = {.offset = serve->part_start, .length = serve->capacity, .count = 1};
+    if (part)
+        range_list_add(part, &range, UINT64_MAX, error);
+    return part;
+}
+
 static bool start_write(struct serve *serve, struct error *error)
 {
+    free(serve->part);
+    serve->part = NULL;
+    if (serve->capacity < serve_content_bytes(serve) && !(serve->part = select_part(serve, error)))
+        return false;
     struct outbound *outbound = &serve->outbound;
-    outbound->layout = serve->publication->ranges;
-    outbound->selection = serve->selection;
-    outbound->bytes = bytes_to_send(serve);
+    serve->posted_earlier += outbound->posted;
+    serve->part_end = serve->part_start + serve->capacity;
+    bytes_free(&outbound->target.scatter);
+    *outbound = (struct outbound){
+        .index = serve->index,
+        .layout = serve->ranges,
+        .selection = serve->part ? serve->part : serve->selection,
+        .bytes = serve->capacity,
+        .target = serve->target,
+    };
+    serve->target.scatter = (struct bytes){0};
     if (!serve->peer->io->write(serve->peer->link, outbound, error))
         return false;
     serve->work = SERVE_WRITING;
     serve->has_written = true;
-    serve->rv->counters->content_writes++;
+    serve->rv->counters->content_writes += serve->part_start == 0;
     return true;
 }
 
@@ -88,13 +116,16 @@ static bool answer(struct serve *serve, struct error *error)
         return true;
 
     serve->owes_answer = false;
-    bool buffer_fits = mode_moves_bytes(serve->options.mode) &&
-                       tensor_meta_equal(&serve->offered, &serve->publication->meta) &&
-                       serve->capacity == bytes_to_send(serve);
+    uint64_t bytes = serve_content_bytes(serve);
+    bool meta_fits = mode_moves_bytes(serve->options.mode) &&
+                     tensor_meta_equal(&serve->offered, &serve->publication->meta);
+    bool buffer_fits = meta_fits && serve->capacity == bytes;
+    bool part_fits = meta_fits && serve->part_start == serve->part_end &&
+                     serve->capacity <= bytes - serve->part_start && (serve->capacity || !bytes);
     if (serve->is_re_request)
-        return buffer_fits ? start_write(serve, error)
-                           : error_set(error, STATUS_FAILED_PRECONDITION,
-                                       "TENSOR_RE_REQUEST does not match the tensor");
+        return part_fits ? start_write(serve, error)
+                         : error_set(error, STATUS_FAILED_PRECONDITION,
+                                     "TENSOR_RE_REQUEST does not match the tensor");
 
     bool content_follows = buffer_fits && (serve->expects_details || !has_details(serve));
     if (!content_follows || serve->expects_details)
@@ -105,23 +136,25 @@ static bool answer(struct serve *serve, struct error *error)
 void serve_answer(struct serve *serve)
 {
     struct error error;
-    if (!answer(serve, &error))
+    if (serve->publication->revocation && serve->options.mode != MODE_MAP)
+        serve_fail(serve, serve->publication->revocation);
+    else if (!answer(serve, &error))
         serve_fail_with(serve, &error);
 }
 
 void serve_send_error(struct serve *serve)
 {
-    const struct verdict *verdict = serve->verdict;
+    const struct cause *cause = serve->cause;
     struct wire_message message = {
         .type = WIRE_ERROR_STATUS,
-        .request_index = serve->outbound.index,
+        .request_index = serve->index,
         .number = serve_id(serve),
         .key = {.name = serve->name ? serve->name->text : (struct bytes){0}, .step = serve->step},
         .meta = serve->publication ? &serve->publication->meta : NULL,
-        .code = (int32_t)verdict->status,
-        .text = bytes_of_string(verdict->message),
-        .stack = site_describe(serve->rv, &verdict->site, verdict->role, serve->peer),
-        .posted = serve->outbound.posted,
+        .code = (int32_t)cause->status,
+        .text = bytes_of_string(cause->message),
+        .stack = site_describe(serve->rv, &cause->site, cause->role, serve->peer),
+        .posted = serve_posted(serve),
     };
     serve->owes_answer = false;
     serve->owes_error = false;
@@ -141,7 +174,7 @@ void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
         return;
     }
     /* The reader has or will have every byte, so nothing that happens now can fail it. */
-    if (serve->state == SERVE_MATCHED)
+    if (serve->state == SERVE_MATCHED && serve->part_end == serve_content_bytes(serve))
         serve->owes_error = false;
     serve_advance(serve);
 }

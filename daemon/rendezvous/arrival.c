@@ -29,13 +29,22 @@ static void finish_digest(struct digest *digest)
         receive_free_if_unused(receive);
 }
 
+static uint64_t missing_from_part(const struct receive *receive)
+{
+    return receive->attempt.part_start + receive->inbound.bytes - receive->attempt.arrived;
+}
+
 static void complete_if_whole(struct receive *receive)
 {
-    struct attempt *attempt = &receive->attempt;
-    if (!attempt->has_content || attempt->arrived < receive->inbound.bytes ||
-        attempt->expects_details)
+    struct link_attempt *attempt = &receive->attempt;
+    if (!attempt->has_content || missing_from_part(receive) || attempt->expects_details)
         return;
     attempt->is_open = false;
+    if (attempt->arrived < receive->bytes) {
+        receive->state = RECEIVE_UNSENT;
+        receive_proceed(receive);
+        return;
+    }
     if (!receive->has_checksum) {
         receive_succeed(receive);
         return;
@@ -43,7 +52,7 @@ static void complete_if_whole(struct receive *receive)
     receive->state = RECEIVE_CHECKED;
     receive->digest = (struct digest){
         .source.layout = receive->buffer,
-        .bytes = receive->inbound.bytes,
+        .bytes = receive->bytes,
         .finish = finish_digest,
     };
     enum digest_start start = receive->rv->io->digest(receive->rv->host, &receive->digest);
@@ -66,8 +75,7 @@ void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes)
     if (peer->is_resetting)
         return;
     struct receive *receive = receive_find_by_index(peer, index);
-    if (!receive || !receive->attempt.is_open ||
-        bytes > receive->inbound.bytes - receive->attempt.arrived) {
+    if (!receive || !receive->attempt.is_open || bytes > missing_from_part(receive)) {
         peer_reset(peer, STATUS_INTERNAL,
                    "it sent %" PRIu64 " bytes that request %" PRIu32 " has no room for", bytes,
                    index);
@@ -75,15 +83,18 @@ void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes)
     }
     receive->attempt.has_content = true;
     receive->attempt.arrived += bytes;
-    if (receive->state == RECEIVE_ENDING)
+    admission_on_content(receive, missing_from_part(receive) == 0);
+    if (receive->state == RECEIVE_ENDING) {
         receive_end_if_quiet(receive);
-    else
-        complete_if_whole(receive);
+        return;
+    }
+    receive_set_moving(receive, true);
+    complete_if_whole(receive);
 }
 
 static bool update_is_in_order(const struct receive *receive, const struct wire_message *message)
 {
-    const struct attempt *attempt = &receive->attempt;
+    const struct link_attempt *attempt = &receive->attempt;
     if (!message->meta || attempt->is_matched)
         return false;
     if (message->content_follows)
@@ -104,9 +115,13 @@ static void take_details(struct receive *receive, const struct wire_message *mes
     if (!message->content_follows) {
         receive->attempt.is_open = false;
         receive->attempt.is_matched = true;
+        receive->attempt.sender_sends_parts = message->sends_parts;
         receive->state = RECEIVE_UNSENT;
+        admission_leave(receive);
+        receive_set_moving(receive, true);
     }
-    /* A dead step says nothing about the next, and a checksum that we asked for nothing either. */
+    /* The cache predicts the next step: not from a dead one, nor from a checksum that we asked for.
+     */
     bool has_details =
         message->user_data.size || (message->has_checksum && !receive->options.checksum);
     if (!message->meta->dead)
@@ -142,7 +157,7 @@ void receive_on_update(struct rv_peer *peer, const struct wire_message *message)
         receive_succeed(receive);
 }
 
-static void take_last_word(struct receive *receive, const struct wire_message *message)
+static void take_final_count(struct receive *receive, const struct wire_message *message)
 {
     receive->attempt.knows_posted = true;
     receive->attempt.posted = message->posted;
@@ -152,18 +167,19 @@ static void take_last_word(struct receive *receive, const struct wire_message *m
 
 void receive_on_error(struct rv_peer *peer, const struct wire_message *message)
 {
-    /* Once we have cancelled, only SETTLED counts. Once every byte is in, they are right. */
+    /* A receive that has cancelled waits for SETTLED instead. One that has all its content does not
+     * fail for what happens to the tensor afterwards. */
     struct receive *receive = receive_find(peer, message->number);
     if (!receive || receive->state > RECEIVE_ASKED)
         return;
-    take_last_word(receive, message);
+    take_final_count(receive, message);
     if (message->meta) {
         memcpy(&receive->meta, message->meta, tensor_meta_size(message->meta));
         receive->attempt.is_matched = true;
     }
     receive->was_failed_by_sender = true;
     receive_fail(receive,
-                 verdict_new(status_of_failure(message->code), NULL, ROLE_FAILED, message->text));
+                 cause_new(status_of_failure(message->code), NULL, ROLE_FAILED, message->text));
 }
 
 void receive_on_settled(struct rv_peer *peer, const struct wire_message *message)
@@ -171,7 +187,7 @@ void receive_on_settled(struct rv_peer *peer, const struct wire_message *message
     struct receive *receive = receive_find(peer, message->number);
     if (!receive || receive->state != RECEIVE_ENDING || receive->attempt.knows_posted)
         return;
-    take_last_word(receive, message);
+    take_final_count(receive, message);
     receive->sender_account = bytes_copy(utf8_cut(message->text, ACCOUNT_MAX));
     receive_end_if_quiet(receive);
 }

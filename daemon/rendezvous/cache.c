@@ -54,13 +54,13 @@ void cache_store(struct rv_peer *peer, uint64_t key, const struct tensor_meta *m
     }
     memcpy(&entry->meta, meta, tensor_meta_size(meta));
     entry->has_details = has_details;
-    cache_trim(rv, (size_t)rv->settings->limits.metadata_cache);
+    cache_trim(rv, (size_t)rv->settings->limits.metadata_cache, 2);
 }
 
-void cache_trim(struct rendezvous *rv, size_t entries)
+void cache_trim(struct rendezvous *rv, size_t entries, size_t most)
 {
     struct cached *next = TAILQ_FIRST(&rv->cache_by_use);
-    for (; rv->cache_size > entries; rv->cache_size--) {
+    for (; rv->cache_size > entries && most; rv->cache_size--, most--) {
         struct cached *entry = next;
         next = TAILQ_NEXT(entry, link);
         TAILQ_REMOVE(&rv->cache_by_use, entry, link);

@@ -13,4 +13,5 @@ bool cache_find(struct rv_peer *peer, uint64_t key, struct tensor_meta *meta, bo
 void cache_store(struct rv_peer *peer, uint64_t key, const struct tensor_meta *meta,
                  bool has_details);
 
-void cache_trim(struct rendezvous *rv, size_t entries);
+/* Evicts towards that size, but no more than `most` entries. */
+void cache_trim(struct rendezvous *rv, size_t entries, size_t most);

@@ -3,8 +3,11 @@
 
 #include "common/ordered.h"
 
+struct account;
+
 struct caller {
     size_t references;
+    struct account *account; /* its owner holds it; NULL only before the first call */
     const char *user;
     const char *groups; /* separated by commas */
     const char *process;
@@ -18,8 +21,12 @@ struct caller {
     struct ordered_set promises;     /* by tag */
     struct ordered_set publications; /* by age */
     struct ordered_set unwritten;    /* receives, by where their success ends among its events */
-    bool is_gone;
+    uint64_t events_written;
+    bool is_confirming;   /* a sweep is working through `unwritten` */
+    uint64_t gone_at;     /* a sequence number; 0 while it lives */
+    const char *how_gone; /* a constant that completes "the process ..." */
     size_t receive_count;
+    size_t promise_count;
 };
 
 /* A place in a caller's code. Only a failure looks into it. */

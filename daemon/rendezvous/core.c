@@ -1,14 +1,12 @@
 #include "daemon/rendezvous/core.h"
 
-#include "common/text.h"
 #include "daemon/rendezvous/cache.h"
 #include "daemon/rendezvous/table.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
-/* So that a million expiries at once still let the loop turn. */
-#define TIMERS_PER_TURN 1024
+#define FIRST_STEPS 32
+#define TIMERS_PER_CLOCK_READING 8
 
 struct rendezvous *rendezvous_new(const struct rendezvous_io *io, void *host, uint64_t boot,
                                   const struct settings *settings, struct counters *counters)
@@ -22,6 +20,9 @@ struct rendezvous *rendezvous_new(const struct rendezvous_io *io, void *host, ui
     rv->settings = settings;
     rv->counters = counters;
     rv->wake_time = INT64_MAX;
+    rv->pace = (struct pace){FIRST_STEPS, SIZE_MAX};
+    TAILQ_INIT(&rv->sweeps);
+    admission_init(&rv->admission);
     TAILQ_INIT(&rv->history);
     TAILQ_INIT(&rv->cache_by_use);
     return rv;
@@ -31,14 +32,16 @@ void rendezvous_free(struct rendezvous *rv)
 {
     if (!rv)
         return;
-    cache_trim(rv, 0);
-    history_trim(rv, 0);
+    rendezvous_finish_sweeps(rv);
+    cache_trim(rv, 0, SIZE_MAX);
+    history_trim(rv, 0, SIZE_MAX);
+    AUDIT(RB_EMPTY(&rv->accounts) && !rv->counters->arriving_bytes);
     AUDIT(RB_EMPTY(&rv->names) && LIST_EMPTY(&rv->peers) && ordered_is_empty(&rv->receives));
     AUDIT(!rv->counters->tensors && !rv->counters->parked_requests && !rv->counters->receives);
     free(rv);
 }
 
-static void wake_by(struct rendezvous *rv, int64_t time)
+void wake_by(struct rendezvous *rv, int64_t time)
 {
     if (time < rv->wake_time) {
         rv->wake_time = time;
@@ -62,15 +65,15 @@ void timer_clear(struct rendezvous *rv, struct timer *timer)
     timer->fire = NULL;
 }
 
-void rendezvous_on_time(struct rendezvous *rv)
+static void fire_timers(struct rendezvous *rv)
 {
     int64_t time = now(rv);
-    rv->wake_time = INT64_MAX;
-    for (int fired = 0;; fired++) {
+    for (int fired = 1;; fired++) {
         struct timer *timer = ORDERED_OWNER(ordered_first(&rv->timers), struct timer, node);
         if (!timer)
             return;
-        if (timer_time(timer) > time || fired == TIMERS_PER_TURN) {
+        if (timer_time(timer) > time ||
+            (fired % TIMERS_PER_CLOCK_READING == 0 && now(rv) - time >= SLICE_TIME)) {
             wake_by(rv, timer_time(timer));
             return;
         }
@@ -80,21 +83,18 @@ void rendezvous_on_time(struct rendezvous *rv)
     }
 }
 
-bool bookkeeping_charge(struct rendezvous *rv, size_t *charged, size_t size, struct error *error)
+void rendezvous_on_time(struct rendezvous *rv)
 {
-    uint64_t limit = rv->settings->limits.bookkeeping;
-    if (rv->counters->bookkeeping_bytes + size > limit)
-        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "limits.bookkeeping (%s) is reached",
-                         text_of_size(limit).text);
-    rv->counters->bookkeeping_bytes += size;
-    *charged += size;
-    return true;
+    rv->wake_time = INT64_MAX;
+    fire_timers(rv);
+    sweeps_continue(rv);
 }
 
-void bookkeeping_refund(struct rendezvous *rv, size_t *charged)
+int64_t ttl_of(const struct rendezvous *rv, int64_t asked)
 {
-    rv->counters->bookkeeping_bytes -= *charged;
-    *charged = 0;
+    const struct timeout_settings *timeouts = &rv->settings->timeouts;
+    int64_t ttl = asked ? asked : timeouts->ttl;
+    return timeouts->max_ttl ? MIN(ttl, timeouts->max_ttl) : ttl;
 }
 
 struct bytes bytes_copy(struct bytes original)

@@ -1,16 +1,15 @@
-/* The state that the files of this folder share, with timers, limits and verdicts. */
+/* The state that the files of this folder share, with peers, routes and the causes of failures. */
 #pragma once
 
 #include "daemon/limits.h"
+#include "daemon/rendezvous/admission.h"
 #include "daemon/rendezvous/link.h"
 #include "daemon/rendezvous/rendezvous.h"
 
 #include <bsd/sys/queue.h>
 
-struct timer {
-    struct ordered_node node;
-    void (*fire)(struct rendezvous *rv, struct timer *timer); /* NULL while it is not set */
-};
+/* How long timers, or sweeps, may run before the loop turns. */
+#define SLICE_TIME MILLISECOND
 
 RB_HEAD(name_tree, name);
 
@@ -24,6 +23,12 @@ struct rendezvous {
 
     struct ordered_set timers;
     int64_t wake_time;
+    TAILQ_HEAD(, sweep) sweeps;
+    struct pace pace;
+
+    RB_HEAD(account_tree, account) accounts;
+    LIST_HEAD(, removal) failing_removals; /* the unfinished ones that fail waiting readers */
+    struct admission admission;
 
     struct name_tree names;
     uint64_t last_publication;
@@ -32,7 +37,7 @@ struct rendezvous {
     size_t prefix_rules;
     int64_t last_wide_search;
 
-    TAILQ_HEAD(, record) history; /* oldest first */
+    TAILQ_HEAD(, gone_key) history; /* oldest first */
     size_t history_size;
     struct timer history_timer;
 
@@ -42,6 +47,8 @@ struct rendezvous {
 
     struct ordered_set receives; /* by request index */
     uint64_t last_receive;
+    uint64_t wanted_routes;
+    size_t abandoned_digests; /* of serves that have ended */
     LIST_HEAD(, rv_peer) peers;
 };
 
@@ -56,8 +63,25 @@ struct rv_peer {
     void *link;
     const char *transport;
     bool is_resetting;
+    bool is_forgotten; /* its owner has freed it, and its sweep has yet to end */
+    size_t moving;     /* serves and receives whose content is under way */
+    bool is_stalled;   /* see admission.c */
+    int64_t content_at;
+
+    /* A lost link or a lapse only starts a new epoch. Each serve and receive catches up when the
+     * sweep or an event reaches it. */
+    uint64_t epoch;
+    uint64_t lapse_epoch; /* the claims of earlier epochs have lapsed */
+    const char *lapse_reason;
+    uint64_t loss_epoch; /* the link before it failed, and was not closed on purpose */
+    struct cause *loss;
+    struct sweep sweep;
+    bool has_serves_behind;
+    uint64_t next_serve;
+    struct receive *next_receive;
 
     TAILQ_HEAD(, receive) receives;
+    TAILQ_HEAD(, receive) unsent_settles;
     TAILQ_HEAD(, receive) settles; /* not yet acknowledged, oldest first */
     uint64_t settles_sent;         /* these three count on the present link */
     uint64_t settles_seen;
@@ -69,10 +93,18 @@ struct rv_peer {
 };
 
 struct rv_route {
+    struct rendezvous *rv;
     struct rv_peer *peer; /* or NULL */
     LIST_ENTRY(rv_route) link_in_peer;
     TAILQ_HEAD(, receive) receives;
-    struct verdict *trouble; /* why there is no link, or NULL */
+    struct cause *trouble; /* why there is no link, or NULL */
+    struct account *payer; /* while it is wanted: the user that first asked for it */
+
+    /* Lets its receives ask, or gives some of them up. */
+    struct sweep sweep;
+    struct receive *next_receive;
+    uint64_t last_to_give_up; /* the id of a receive; 0: none gives up */
+    enum give_up who_gives_up;
     char name[];
 };
 
@@ -96,21 +128,14 @@ static inline bool mode_takes_share(enum read_mode mode)
     return mode == MODE_READ || mode == MODE_DECLINE || mode == MODE_MAP;
 }
 
-void timer_set(struct rendezvous *rv, struct timer *timer, int64_t time,
-               void (*fire)(struct rendezvous *, struct timer *));
-void timer_clear(struct rendezvous *rv, struct timer *timer);
+/* Asks for rendezvous_on_time no later than this. */
+void wake_by(struct rendezvous *rv, int64_t time);
 
-static inline int64_t timer_time(const struct timer *timer)
-{
-    return timer->node.major;
-}
-
-/* Counts bytes against limits.bookkeeping, and adds them to `charged`. */
-bool bookkeeping_charge(struct rendezvous *rv, size_t *charged, size_t size, struct error *error);
-void bookkeeping_refund(struct rendezvous *rv, size_t *charged);
+/* The time to live that was asked for, or for 0 the default, within timeouts.max_ttl. */
+int64_t ttl_of(const struct rendezvous *rv, int64_t asked);
 
 /* Why something failed, shared by everything that fails for it. */
-struct verdict {
+struct cause {
     size_t references; /* 0: one of the constant ones */
     enum status status;
     enum stack_role role;
@@ -118,12 +143,12 @@ struct verdict {
     const char *message;
 };
 
-/* These cannot fail: without memory, the verdict is the right status and a stock message. */
-struct verdict *verdict_new(enum status status, const struct site *site, enum stack_role role,
-                            struct bytes message);
-struct verdict *verdict_of_error(const struct error *error);
-struct verdict *verdict_ref(struct verdict *verdict);
-void verdict_unref(struct verdict *verdict); /* accepts NULL */
+/* These cannot fail: without memory, the cause is the right status and a stock message. */
+struct cause *cause_new(enum status status, const struct site *site, enum stack_role role,
+                        struct bytes message);
+struct cause *cause_of_error(const struct error *error);
+struct cause *cause_ref(struct cause *cause);
+void cause_unref(struct cause *cause); /* accepts NULL */
 
 /* The encoded stack of a site that may have no caller. The caller frees it. */
 struct bytes site_describe(struct rendezvous *rv, const struct site *site, enum stack_role role,
@@ -132,6 +157,9 @@ struct bytes site_describe(struct rendezvous *rv, const struct site *site, enum 
 /* A copy that the caller frees. Empty without memory. */
 struct bytes bytes_copy(struct bytes original);
 void bytes_free(struct bytes *owned);
+
+/* Has the peer's sweep look at each of its receives again. */
+void peer_review_receives(struct rv_peer *peer);
 
 /* Both do nothing while the link is down. */
 void peer_send(struct rv_peer *peer, const struct wire_message *message, bool lazy);

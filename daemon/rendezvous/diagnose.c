@@ -1,5 +1,6 @@
 /* Says why a key cannot be served, for a reader that gives up on it. */
 #include "common/text.h"
+#include "daemon/rendezvous/removal.h"
 #include "daemon/rendezvous/serve.h"
 
 #include <inttypes.h>
@@ -7,7 +8,7 @@
 
 #define STEPS_SHOWN 4 /* on each side of the one asked for */
 
-/* A wide search for a close name takes about a millisecond, so a storm gets narrow ones. */
+/* Searching many names for a misspelling takes a millisecond, so frequent failures search few. */
 #define WIDE_SEARCH_NAMES 2048
 #define NARROW_SEARCH_NAMES 8
 #define WIDE_SEARCH_INTERVAL (20 * MILLISECOND)
@@ -28,8 +29,8 @@ static void tell_claim(const struct publication *publication, struct diagnosis *
     const struct serve *serve;
     LIST_FOREACH (serve, &publication->holders, link_in_publication) {
         if (serve->has_claim) {
-            say(diagnosis, " by %s on %s, who has not confirmed it yet", serve->user,
-                serve->peer->name);
+            say(diagnosis, " by %s on %s, who has not confirmed it yet",
+                account_name(serve->account), serve->peer->name);
             break;
         }
     }
@@ -37,7 +38,7 @@ static void tell_claim(const struct publication *publication, struct diagnosis *
     diagnosis->role = ROLE_PUBLISHED;
 }
 
-static void tell_record(const struct record *record, int64_t time, struct diagnosis *diagnosis)
+static void tell_record(const struct gone_key *record, int64_t time, struct diagnosis *diagnosis)
 {
     static const char *const fates[] = {
         [RELEASE_READ] = "was already taken", [RELEASE_DECLINED] = "was declined",
@@ -122,10 +123,13 @@ void diagnose(struct rendezvous *rv, struct name *name, int64_t step, bool newes
     diagnosis->role = ROLE_PUBLISHED;
 
     const struct publication *publication = newest ? NULL : publication_find(name, step);
-    const struct record *record = newest ? NULL : record_of(ordered_find(&name->records, step, 0));
+    const struct gone_key *record =
+        newest ? NULL : gone_key_of(ordered_find(&name->records, step, 0));
     const struct rule *promise = rule_find(
         rv, name, step, (struct rule_search){.kinds = RULES(RULE_PROMISE), .or_later = newest});
-    if (publication) {
+    if (publication && publication_is_doomed(publication)) {
+        say(diagnosis, "it was dropped a moment ago");
+    } else if (publication) {
         tell_claim(publication, diagnosis);
     } else if (record) {
         tell_record(record, now(rv), diagnosis);

@@ -3,6 +3,7 @@
 #include "common/dtype.h"
 #include "common/text.h"
 #include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/route.h"
 #include "daemon/rendezvous/serve.h"
 
 #include <inttypes.h>
@@ -29,12 +30,13 @@ static void tell_caller(struct receive *receive, const struct outcome *outcome)
 {
     count(receive, outcome->failure ? outcome->failure->status : STATUS_OK);
     timer_clear(receive->rv, &receive->timer);
-    TAILQ_REMOVE(&receive->route->receives, receive, link_in_route);
-    receive->route = NULL;
+    admission_leave(receive);
+    receive_set_moving(receive, false);
+    route_remove(receive);
     receive->rv->io->done(receive->site.caller, receive_tag(receive), outcome);
 }
 
-static void retire(struct receive *receive)
+void receive_retire(struct receive *receive)
 {
     if (receive->state == RECEIVE_TOLD)
         ordered_remove(&receive->site.caller->unwritten, &receive->in_unwritten);
@@ -42,6 +44,7 @@ static void retire(struct receive *receive)
     receive->attempt.is_open = false;
     ordered_remove(&receive->site.caller->receives, &receive->in_caller);
     receive->site.caller->receive_count--;
+    receive->site.caller->account->receives--;
     receive->rv->counters->receives--;
     receive_free_if_unused(receive);
 }
@@ -52,15 +55,26 @@ static const struct range_list *find_mapped_ranges(const struct receive *receive
     struct rv_peer *peer = receive->peer;
     const struct serve *serve =
         peer_is_self(peer) ? serve_in_peer(ordered_find(&peer->serves, 0, receive->id)) : NULL;
-    return serve && serve->publication ? serve->publication->ranges : NULL;
+    return serve && serve->publication ? serve->ranges : NULL;
+}
+
+void receive_await_write(struct receive *receive, uint64_t position)
+{
+    receive->state = RECEIVE_TOLD;
+    ordered_insert(&receive->site.caller->unwritten, &receive->in_unwritten,
+                   (int64_t)MIN(position, INT64_MAX), receive->id);
 }
 
 void receive_succeed(struct receive *receive)
 {
+    if (receive->site.caller->gone_at) {
+        receive_abandon(receive);
+        return;
+    }
     enum read_mode mode = receive->options.mode;
     struct outcome outcome = {
         .meta = &receive->meta,
-        .bytes = mode_moves_bytes(mode) ? receive->inbound.bytes : 0,
+        .bytes = mode_moves_bytes(mode) ? receive->bytes : 0,
         .step = receive->step,
         .user_data = receive->user_data,
         .publication = receive->publication,
@@ -74,37 +88,70 @@ void receive_succeed(struct receive *receive)
     struct caller *caller = receive->site.caller;
     if (!mode_takes_share(mode)) {
         receive_settle(receive);
-        retire(receive);
+        receive_retire(receive);
         return;
     }
-    receive->state = mode == MODE_MAP || receive->confirm_later ? RECEIVE_HELD : RECEIVE_TOLD;
-    if (receive->state == RECEIVE_TOLD)
-        ordered_insert(&caller->unwritten, &receive->in_unwritten,
-                       (int64_t)MIN(caller->events_end, INT64_MAX), receive->id);
+    if (mode == MODE_MAP || receive->confirm_later)
+        receive->state = RECEIVE_HELD;
+    else
+        receive_await_write(receive, caller->events_end);
     receive_free_if_unused(receive);
 }
 
-void rendezvous_on_events_written(struct caller *caller, uint64_t position)
+struct confirmation {
+    struct sweep sweep;
+    struct caller *caller;
+};
+
+static struct receive *first_written(const struct caller *caller)
 {
-    for (struct ordered_node *node;
-         (node = ordered_first(&caller->unwritten)) && (uint64_t)node->major <= position;) {
-        struct receive *receive = ORDERED_OWNER(node, struct receive, in_unwritten);
+    struct ordered_node *node = ordered_first(&caller->unwritten);
+    return node && (uint64_t)node->major <= caller->events_written
+               ? ORDERED_OWNER(node, struct receive, in_unwritten)
+               : NULL;
+}
+
+static bool confirm_one(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct receive *receive = first_written(((struct confirmation *)sweep)->caller);
+    if (receive) {
         receive_settle(receive);
-        retire(receive);
+        receive_retire(receive);
     }
+    return receive != NULL;
+}
+
+static void finish_confirming(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct caller *caller = ((struct confirmation *)sweep)->caller;
+    caller->is_confirming = false;
+    caller_unref(caller);
+}
+
+void rendezvous_on_events_written(struct rendezvous *rv, struct caller *caller, uint64_t position)
+{
+    caller->events_written = position;
+    if (caller->is_confirming || !first_written(caller))
+        return;
+    caller->is_confirming = true;
+    caller->references++;
+    struct confirmation confirmation = {{.step = confirm_one, .finish = finish_confirming}, caller};
+    sweep_run_copy(rv, &confirmation.sweep, sizeof(confirmation));
 }
 
 /* The caller frees its reader_stack. */
 static struct failure failure_of(struct receive *receive)
 {
     struct rendezvous *rv = receive->rv;
-    const struct attempt *attempt = &receive->attempt;
+    const struct link_attempt *attempt = &receive->attempt;
     const char *route_name = receive->route ? receive->route->name : NULL;
     bool knows_meta = attempt->is_matched || attempt->has_content || receive->state >= RECEIVE_TOLD;
     const struct tensor_meta *expected = receive->has_expectation ? &receive->expected : NULL;
     return (struct failure){
-        .status = receive->verdict->status,
-        .message = bytes_of_string(receive->verdict->message),
+        .status = receive->cause->status,
+        .message = bytes_of_string(receive->cause->message),
         .peer_view = receive->sender_account,
         .key = {receive->key.space, receive->key.name, receive->step},
         .meta = knows_meta && receive->meta.dtype != DTYPE_NONE ? &receive->meta : expected,
@@ -125,15 +172,14 @@ static void end_in_failure(struct receive *receive)
     bool is_plain_no = receive->options.no_wait && failure.status == STATUS_NOT_FOUND;
     tell_caller(receive, &(struct outcome){.failure = &failure, .deserves_report = !is_plain_no});
     bytes_free(&failure.reader_stack);
-    retire(receive);
+    receive_retire(receive);
 }
 
 void receive_end_if_quiet(struct receive *receive)
 {
-    const struct attempt *attempt = &receive->attempt;
-    bool is_quiet =
-        attempt->knows_posted &&
-        (!attempt->is_open || attempt->arrived >= MAX(attempt->posted, receive->inbound.admitted));
+    const struct link_attempt *attempt = &receive->attempt;
+    uint64_t expected = MAX(attempt->posted, attempt->part_start + receive->inbound.admitted);
+    bool is_quiet = attempt->knows_posted && (!attempt->is_open || attempt->arrived >= expected);
     if (!attempt->has_asked || is_quiet)
         end_in_failure(receive);
 }
@@ -141,6 +187,10 @@ void receive_end_if_quiet(struct receive *receive)
 static void on_grace_over(struct rendezvous *rv, struct timer *timer)
 {
     struct receive *receive = CONTAINER_OF(timer, struct receive, timer);
+    if (receive_is_behind(receive)) {
+        receive_review(receive);
+        return;
+    }
     struct error silence;
     error_set(&silence, STATUS_UNAVAILABLE, "it did not answer a cancel within %s",
               text_of_duration(rv->settings->timeouts.grace).text);
@@ -152,12 +202,15 @@ static void on_grace_over(struct rendezvous *rv, struct timer *timer)
         end_in_failure(receive);
 }
 
-void receive_fail(struct receive *receive, struct verdict *verdict)
+void receive_fail(struct receive *receive, struct cause *cause)
 {
     struct rendezvous *rv = receive->rv;
-    receive->verdict = verdict;
+    receive->cause = cause;
     receive->failed_phase = receive_phase(receive);
     receive->state = RECEIVE_ENDING;
+    receive_catch_up(receive);
+    if (receive->permit.state == PERMIT_WAITING)
+        admission_leave(receive);
     receive->digest.is_abandoned = true;
     timer_set(rv, &receive->timer, now(rv) + rv->settings->timeouts.grace, on_grace_over);
     receive_settle(receive);
@@ -171,13 +224,14 @@ void receive_fail_with(struct receive *receive, enum status status, const char *
     va_start(arguments, format);
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
-    receive_fail(receive, verdict_new(status, NULL, ROLE_FAILED, bytes_of_string(message)));
+    receive_fail(receive, cause_new(status, NULL, ROLE_FAILED, bytes_of_string(message)));
 }
 
 void receive_on_deadline(struct rendezvous *rv, struct timer *timer)
 {
     (void)rv;
     struct receive *receive = CONTAINER_OF(timer, struct receive, timer);
+    receive_catch_up(receive);
     const struct rv_route *route = receive->route;
     struct short_text timeout = text_of_duration(timer_time(timer) - receive->since);
     if (receive->state == RECEIVE_UNSENT && !receive->attempt.has_asked && route->trouble)
@@ -188,59 +242,42 @@ void receive_on_deadline(struct rendezvous *rv, struct timer *timer)
                           receive_phase(receive));
 }
 
-void receive_on_link_down(struct receive *receive, const struct error *why)
+void receive_review(struct receive *receive)
 {
-    if (receive->work == RECEIVE_EXPOSING)
-        receive->work = RECEIVE_IDLE;
-    receive->attempt.has_asked = false;
-    receive->attempt.is_open = false;
-    if (receive->state == RECEIVE_ENDING) {
-        end_in_failure(receive);
-    } else if (receive->state > RECEIVE_ASKED) {
+    receive_catch_up(receive);
+    if (receive->state == RECEIVE_ENDING)
+        receive_end_if_quiet(receive);
+    else if (receive->state > RECEIVE_ASKED)
         receive_free_if_unused(receive);
-    } else if (receive->fail_fast && why) {
-        receive_fail_with(receive, STATUS_UNAVAILABLE, "lost the link to %s: %s",
-                          receive->peer->name, why->message);
-    } else {
-        /* The sender tells everything again, and if the claim has lapsed it may tell otherwise. */
-        receive->state = RECEIVE_UNSENT;
-        receive->attempt = (struct attempt){0};
-        receive->step = receive->key.step;
-        receive->publication = receive->options.publication;
-        receive->has_checksum = false;
-        bytes_free(&receive->user_data);
+    else
         receive_proceed(receive);
-    }
 }
 
 static void finish_receive(struct receive *receive, enum status status, struct bytes message)
 {
     if (receive->state < RECEIVE_ENDING) {
         receive_fail(receive,
-                     verdict_new(status == STATUS_OK ? STATUS_CANCELLED : status, NULL, ROLE_FAILED,
-                                 message.size ? message : bytes_of_string("the reader cancelled")));
+                     cause_new(status == STATUS_OK ? STATUS_CANCELLED : status, NULL, ROLE_FAILED,
+                               message.size ? message : bytes_of_string("the reader cancelled")));
         return;
     }
-    /* A cancel that crosses a success comes too late, unless nobody is left to hear of that. */
-    bool is_unheard = receive->state == RECEIVE_TOLD && receive->site.caller->is_gone;
+    /* A cancel that crosses a success comes too late, unless the caller will never read of it. */
+    const struct caller *caller = receive->site.caller;
+    bool is_unheard = receive->state == RECEIVE_TOLD && caller->gone_at &&
+                      (uint64_t)receive->in_unwritten.major > caller->events_written;
     if (receive->state != RECEIVE_HELD && !is_unheard)
         return;
     if (status != STATUS_OK) {
-        receive->verdict =
-            verdict_new(status, NULL, ROLE_FAILED,
-                        message.size ? message : bytes_of_string("the reader gave its share back"));
+        receive->cause =
+            cause_new(status, NULL, ROLE_FAILED,
+                      message.size ? message : bytes_of_string("the reader gave its share back"));
         receive->failed_phase = receive_phase(receive);
         struct failure failure = failure_of(receive);
         receive->rv->io->report(receive->rv->host, &failure);
         bytes_free(&failure.reader_stack);
     }
     receive_settle(receive);
-    retire(receive);
-}
-
-static struct rule *promise_in_caller(struct ordered_node *node)
-{
-    return ORDERED_OWNER(node, struct rule, in_caller);
+    receive_retire(receive);
 }
 
 void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t tag,
@@ -254,37 +291,17 @@ void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t 
     struct rule *promise = promise_in_caller(ordered_find(&site->caller->promises, 0, tag));
     if (!promise)
         return;
-    struct verdict *verdict =
-        status == STATUS_OK ? NULL : verdict_new(status, site, ROLE_FAILED, message);
-    promise_end(rv, promise, verdict);
-    verdict_unref(verdict);
+    struct cause *cause =
+        status == STATUS_OK ? NULL : cause_new(status, site, ROLE_FAILED, message);
+    promise_end(rv, promise, cause);
+    cause_unref(cause);
 }
 
-void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const char *how)
+void receive_abandon(struct receive *receive)
 {
-    caller->is_gone = true;
+    const struct caller *caller = receive->site.caller;
     struct error why;
     error_set(&why, STATUS_CANCELLED, "the reader, %s (pid %" PRIu32 "), %s", caller->process,
-              caller->pid, how);
-    for (struct ordered_node *next = ordered_first(&caller->receives); next;) {
-        struct receive *receive = receive_in_caller(next);
-        next = ordered_next(next);
-        finish_receive(receive, why.status, bytes_of_string(why.message));
-    }
-
-    error_set(&why, STATUS_ABORTED,
-              "the producer, %s (pid %" PRIu32 "), %s before it kept its promise", caller->process,
-              caller->pid, how);
-    for (struct rule *promise; (promise = promise_in_caller(ordered_first(&caller->promises)));) {
-        struct verdict *verdict =
-            verdict_new(why.status, &promise->site, ROLE_PROMISED, bytes_of_string(why.message));
-        promise_end(rv, promise, verdict);
-        verdict_unref(verdict);
-    }
-
-    uint64_t age = 0;
-    for (struct ordered_node *node; (node = ordered_at_or_after(&caller->publications, 0, age));) {
-        age = node->minor + 1;
-        publication_orphan(rv, ORDERED_OWNER(node, struct publication, in_caller));
-    }
+              caller->pid, caller->how_gone);
+    finish_receive(receive, why.status, bytes_of_string(why.message));
 }

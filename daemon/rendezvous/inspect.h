@@ -23,10 +23,21 @@ struct listed_key {
 
 typedef bool key_visitor(void *argument, const struct listed_key *item);
 
-/* Visits the keys under the call's prefix, by name and then step. With `after`, whose namespace
- * does not count, it starts past that key. */
-bool rendezvous_list(struct rendezvous *rv, const struct call *call, const struct tensor_key *after,
-                     key_visitor *visit, void *argument, struct error *error);
+struct key_listing {
+    struct tensor_key prefix;
+    bool spans_namespaces; /* then the prefix's namespace is not used */
+    struct account *owner; /* only this user's keys, and namespaces; NULL for everyone's */
+
+    /* With `has_more`, a page starts after `last`. It sets both for the next page, which may turn
+     * out empty. `last` then points into the table. */
+    bool has_more;
+    struct tensor_key last;
+};
+
+/* Visits one page of keys, by namespace, name and step. It checks no right, and never stops early.
+ */
+void rendezvous_list(struct rendezvous *rv, struct key_listing *listing, key_visitor *visit,
+                     void *argument);
 
 enum wait_kind {
     WAIT_RECEIVE,
@@ -45,14 +56,16 @@ struct listed_wait {
     int64_t time_left; /* a receive's */
 };
 
-typedef void wait_visitor(void *argument, const struct listed_wait *item);
+typedef bool wait_visitor(void *argument, const struct listed_wait *item);
 
-/* Visits one caller's receives and promises. */
-void rendezvous_visit_caller(struct rendezvous *rv, struct caller *caller, wait_visitor *visit,
-                             void *argument);
+/* Visits one caller's receives, and then its promises. Returns how many it left out. */
+uint64_t rendezvous_visit_caller(struct rendezvous *rv, struct caller *caller, wait_visitor *visit,
+                                 void *argument);
 
-/* Visits the requests that this daemon is serving. */
-void rendezvous_visit_serves(struct rendezvous *rv, wait_visitor *visit, void *argument);
+/* The same for the requests that this daemon is serving: one user's, or for NULL everyone's. Among
+ * very many, it looks at only the first thousands. */
+uint64_t rendezvous_visit_serves(struct rendezvous *rv, const struct account *reader,
+                                 wait_visitor *visit, void *argument);
 
 /* Visits every tensor that a reader could still take, kept ones included. */
 void rendezvous_visit_unread(struct rendezvous *rv, key_visitor *visit, void *argument);

@@ -1,5 +1,6 @@
-/* Peers, their links, and the routes that lead to them. */
+/* Peers and their links. */
 #include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/route.h"
 #include "daemon/rendezvous/serve.h"
 
 #include <stdarg.h>
@@ -25,6 +26,72 @@ void peer_reset(struct rv_peer *peer, enum status status, const char *format, ..
     peer->io->reset(peer->link, &why);
 }
 
+static bool catch_up_one_serve(struct rv_peer *peer)
+{
+    struct serve *serve =
+        peer->has_serves_behind
+            ? serve_in_peer(ordered_at_or_after(&peer->serves, 0, peer->next_serve))
+            : NULL;
+    peer->has_serves_behind = serve && serve_id(serve) != UINT64_MAX;
+    if (!serve)
+        return false;
+    peer->next_serve = serve_id(serve) + 1;
+    serve_catch_up(serve);
+    return true;
+}
+
+static bool review_one_receive(struct rv_peer *peer)
+{
+    struct receive *receive = peer->next_receive;
+    if (receive) {
+        peer->next_receive = TAILQ_NEXT(receive, link_in_peer);
+        receive_review(receive);
+    } else if (peer->is_forgotten && (receive = TAILQ_FIRST(&peer->receives))) {
+        receive_attach(receive, NULL);
+    }
+    return receive != NULL;
+}
+
+static bool step(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct rv_peer *peer = CONTAINER_OF(sweep, struct rv_peer, sweep);
+    return settles_resend_one(peer) || catch_up_one_serve(peer) || review_one_receive(peer);
+}
+
+static void free_if_forgotten(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct rv_peer *peer = CONTAINER_OF(sweep, struct rv_peer, sweep);
+    if (!peer->is_forgotten)
+        return;
+    LIST_REMOVE(peer, link_in_all);
+    cause_unref(peer->loss);
+    free(peer);
+}
+
+void peer_review_receives(struct rv_peer *peer)
+{
+    peer->next_receive = TAILQ_FIRST(&peer->receives);
+    sweep_queue(peer->rv, &peer->sweep);
+}
+
+/* With the link down. */
+static void begin_epoch(struct rv_peer *peer)
+{
+    peer->epoch++;
+    peer->has_serves_behind = true;
+    peer->next_serve = 0;
+    peer->next_receive = TAILQ_FIRST(&peer->receives);
+}
+
+static void lapse_claims(struct rv_peer *peer, const char *reason)
+{
+    begin_epoch(peer);
+    peer->lapse_epoch = peer->epoch;
+    peer->lapse_reason = reason;
+}
+
 struct rv_peer *rendezvous_peer_new(struct rendezvous *rv, uint64_t boot, const char *name)
 {
     struct rv_peer *peer = calloc(1, sizeof(*peer) + strlen(name) + 1);
@@ -34,29 +101,21 @@ struct rv_peer *rendezvous_peer_new(struct rendezvous *rv, uint64_t boot, const 
     peer->boot = boot;
     TAILQ_INIT(&peer->receives);
     TAILQ_INIT(&peer->settles);
+    TAILQ_INIT(&peer->unsent_settles);
+    peer->sweep = (struct sweep){.step = step, .finish = free_if_forgotten};
     memcpy(peer->name, name, strlen(name) + 1);
     LIST_INSERT_HEAD(&rv->peers, peer, link_in_all);
     return peer;
 }
 
-static void unbind(struct rv_route *route)
-{
-    if (route->peer)
-        LIST_REMOVE(route, link_in_peer);
-    route->peer = NULL;
-}
-
 void rendezvous_peer_free(struct rv_peer *peer)
 {
     AUDIT(!peer->io);
-    serves_lapse(peer, "the reader's daemon has stopped, restarted or stayed out of reach");
-    settles_forget(peer, UINT64_MAX);
-    while (!TAILQ_EMPTY(&peer->receives))
-        receive_attach(TAILQ_FIRST(&peer->receives), NULL);
     while (!LIST_EMPTY(&peer->routes))
-        unbind(LIST_FIRST(&peer->routes));
-    LIST_REMOVE(peer, link_in_all);
-    free(peer);
+        route_unbind_peer(LIST_FIRST(&peer->routes));
+    peer->is_forgotten = true;
+    lapse_claims(peer, "the reader's daemon has stopped, restarted or stayed out of reach");
+    sweep_run(peer->rv, &peer->sweep);
 }
 
 bool rendezvous_peer_is_busy(const struct rv_peer *peer)
@@ -68,20 +127,12 @@ bool rendezvous_peer_is_moving(const struct rv_peer *peer)
 {
     if (!peer->io)
         return false;
+    /* Until its first chunk is whole, only the transport knows that a transfer has begun. */
     const struct receive *receive;
-    TAILQ_FOREACH (receive, &peer->receives, link_in_peer) {
-        bool has_begun = receive->attempt.is_matched || receive->attempt.has_content ||
-                         receive->inbound.admitted;
-        if (receive->state < RECEIVE_TOLD && has_begun)
+    TAILQ_FOREACH (receive, &peer->rv->admission.early, permit.link)
+        if (receive->peer == peer && receive->inbound.admitted)
             return true;
-    }
-    struct ordered_node *node = ordered_first(&peer->serves);
-    for (; node; node = ordered_next(node)) {
-        const struct serve *serve = serve_in_peer(node);
-        if (serve->state == SERVE_MATCHED && mode_moves_bytes(serve->options.mode))
-            return true;
-    }
-    return false;
+    return peer->moving != 0;
 }
 
 bool rendezvous_is_moving(struct rendezvous *rv)
@@ -96,35 +147,23 @@ bool rendezvous_is_moving(struct rendezvous *rv)
 void rendezvous_drop_claims(struct rendezvous *rv)
 {
     struct rv_peer *peer;
-    LIST_FOREACH (peer, &rv->peers, link_in_all)
-        serves_lapse(peer, "this daemon stopped before the reader confirmed");
-}
-
-static void set_trouble(struct rv_route *route, const struct error *why)
-{
-    verdict_unref(route->trouble);
-    route->trouble = why ? verdict_of_error(why) : NULL;
-}
-
-static void route_proceed(struct rv_route *route)
-{
-    set_trouble(route, NULL);
-    struct receive *receive;
-    struct receive *next;
-    TAILQ_FOREACH_SAFE (receive, &route->receives, link_in_route, next)
-        receive_proceed(receive);
+    LIST_FOREACH (peer, &rv->peers, link_in_all) {
+        lapse_claims(peer, "this daemon stopped before the reader confirmed");
+        sweep_queue(rv, &peer->sweep);
+    }
+    rendezvous_finish_sweeps(rv);
 }
 
 void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *link,
                         const char *transport, uint64_t session)
 {
     if (session != peer->session)
-        serves_lapse(peer, "the reader's daemon was out of reach for longer than its lease");
+        lapse_claims(peer, "the reader's daemon was out of reach for longer than its lease");
     peer->session = session;
     peer->io = io;
     peer->link = link;
     peer->transport = transport;
-    settles_resend(peer);
+    sweep_run(peer->rv, &peer->sweep);
     struct rv_route *route;
     LIST_FOREACH (route, &peer->routes, link_in_peer)
         route_proceed(route);
@@ -133,22 +172,25 @@ void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *li
 void rendezvous_link_down(struct rv_peer *peer, const struct error *why)
 {
     peer->io = NULL;
-    peer->is_resetting = false;
-    timer_clear(peer->rv, &peer->acknowledge_timer);
+    peer->is_resetting = peer->is_stalled = false;
     struct rv_route *route;
     LIST_FOREACH (route, &peer->routes, link_in_peer)
-        set_trouble(route, why);
-    serves_on_link_down(peer);
-    struct receive *receive;
-    struct receive *next;
-    TAILQ_FOREACH_SAFE (receive, &peer->receives, link_in_peer, next)
-        receive_on_link_down(receive, why);
+        route_set_trouble(route, why);
+    settles_on_link_down(peer);
+    begin_epoch(peer);
+    if (why) {
+        cause_unref(peer->loss);
+        peer->loss = cause_of_error(why);
+        peer->loss_epoch = peer->epoch;
+    }
+    sweep_run(peer->rv, &peer->sweep);
 }
 
 void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *message)
 {
     if (peer->is_resetting)
         return;
+    admission_on_heard(peer);
     switch (message->type) {
     case WIRE_TENSOR_REQUEST:
     case WIRE_TENSOR_RE_REQUEST:
@@ -173,57 +215,5 @@ void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *mess
     case WIRE_PING:
     case WIRE_PONG:
         break;
-    }
-}
-
-struct rv_route *rendezvous_route_new(struct rendezvous *rv, const char *name)
-{
-    (void)rv;
-    struct rv_route *route = calloc(1, sizeof(*route) + strlen(name) + 1);
-    if (route) {
-        TAILQ_INIT(&route->receives);
-        memcpy(route->name, name, strlen(name) + 1);
-    }
-    return route;
-}
-
-void rendezvous_route_free(struct rv_route *route)
-{
-    AUDIT(!rendezvous_route_is_wanted(route));
-    unbind(route);
-    set_trouble(route, NULL);
-    free(route);
-}
-
-bool rendezvous_route_is_wanted(const struct rv_route *route)
-{
-    return !TAILQ_EMPTY(&route->receives);
-}
-
-void rendezvous_route_bind(struct rv_route *route, struct rv_peer *peer)
-{
-    if (route->peer == peer)
-        return;
-    unbind(route);
-    route->peer = peer;
-    LIST_INSERT_HEAD(&peer->routes, route, link_in_peer);
-    if (peer->io)
-        route_proceed(route);
-}
-
-void rendezvous_route_failed(struct rv_route *route, const struct error *why, enum give_up who)
-{
-    set_trouble(route, why);
-    struct receive *receive;
-    struct receive *next;
-    TAILQ_FOREACH_SAFE (receive, &route->receives, link_in_route, next) {
-        if (receive->state != RECEIVE_UNSENT || receive->attempt.has_asked)
-            continue;
-        bool has_ended = who == GIVE_UP_ASKED && (receive->asked_boot || receive->required_boot);
-        if (has_ended)
-            receive_fail_with(receive, why->status, "%s has stopped, and its table is gone: %s",
-                              route->name, why->message);
-        else if (who == GIVE_UP_ALL || receive->fail_fast)
-            receive_fail(receive, verdict_of_error(why));
     }
 }

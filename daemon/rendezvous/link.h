@@ -72,7 +72,8 @@ void rendezvous_route_bind(struct rv_route *route, struct rv_peer *peer);
 enum give_up {
     GIVE_UP_IMPATIENT, /* receives that fail fast */
     GIVE_UP_ASKED,     /* those that had reached the peer: nothing listens now, so it has ended */
-    GIVE_UP_ALL,       /* waiting will not help */
+    GIVE_UP_REFUSED, /* it has refused for timeouts.peer: all but those that wait for their peer */
+    GIVE_UP_ALL,     /* waiting will not help */
 };
 
 /* Fails some of the receives that wait for a link. The others name `why` at their deadline. */

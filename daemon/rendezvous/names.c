@@ -2,17 +2,10 @@
 
 #include <stdlib.h>
 
-static inline int compare_bytes(struct bytes a, struct bytes b)
-{
-    size_t common = MIN(a.size, b.size);
-    int order = common ? memcmp(a.data, b.data, common) : 0;
-    return order ? order : (a.size > b.size) - (a.size < b.size);
-}
-
 static inline int compare(const struct name *a, const struct name *b)
 {
-    int order = compare_bytes(a->space, b->space);
-    return order ? order : compare_bytes(a->text, b->text);
+    int order = bytes_compare(a->space, b->space);
+    return order ? order : bytes_compare(a->text, b->text);
 }
 
 RB_GENERATE_INTERNAL(name_tree, name, links, compare, __attribute__((unused)) static)
@@ -73,16 +66,4 @@ struct name *name_previous(struct name *name)
 bool name_is_under(const struct name *name, const struct tensor_key *prefix)
 {
     return bytes_equal(name->space, prefix->space) && bytes_start_with(name->text, prefix->name);
-}
-
-void names_for_each(struct rendezvous *rv, const struct tensor_key *prefix, name_action *act,
-                    void *argument)
-{
-    struct name *name = prefix ? name_at_or_after(rv, prefix) : RB_MIN(name_tree, &rv->names);
-    while (name && (!prefix || name_is_under(name, prefix))) {
-        act(rv, name_ref(name), argument);
-        struct name *next = name_next(name);
-        name_unref(rv, name);
-        name = next;
-    }
 }

@@ -1,6 +1,7 @@
 /* A publication's life: admitted, listed, claimed by readers, ended, released. */
 #include "common/text.h"
 #include "daemon/rendezvous/access.h"
+#include "daemon/rendezvous/removal.h"
 #include "daemon/rendezvous/serve.h"
 
 #include <inttypes.h>
@@ -10,23 +11,53 @@ static void list(struct rendezvous *rv, struct publication *publication);
 
 static void destroy(struct rendezvous *rv, struct publication *publication)
 {
+    struct caller *caller = publication->site.caller;
     timer_clear(rv, &publication->timer);
     rv->io->free_ranges(publication->ranges);
-    bookkeeping_refund(rv, &publication->charged);
+    bookkeeping_refund(caller->account, &publication->charged);
+    usage_remove_tensor(caller->account, publication->usage, publication->meta.bytes);
+    usage_unref(caller->account, publication->usage);
     name_unref(rv, publication->name);
-    ordered_remove(&publication->site.caller->publications, &publication->in_caller);
-    caller_unref(publication->site.caller);
-    rv->counters->tensors--;
+    cause_unref(publication->revocation);
+    ordered_remove(&caller->publications, &publication->in_caller);
+    caller_unref(caller);
     free(publication);
 }
 
-void publication_release_if_unused(struct rendezvous *rv, struct publication *publication)
+static void release_if_unused(struct rendezvous *rv, struct publication *publication)
 {
-    if (publication->state != PUBLICATION_ENDED || !LIST_EMPTY(&publication->holders))
+    if (publication->state != PUBLICATION_ENDED || publication->holder_count || publication->pins)
         return;
     rv->io->released(publication->site.caller, publication->tag, publication->reason,
                      publication->is_snapshot);
     destroy(rv, publication);
+}
+
+void publication_unpin(struct rendezvous *rv, struct publication *publication)
+{
+    publication->pins--;
+    release_if_unused(rv, publication);
+}
+
+void publication_add_holder(struct publication *publication, struct serve *serve)
+{
+    serve->publication = publication;
+    serve->ranges = publication->ranges;
+    LIST_INSERT_HEAD(&publication->holders, serve, link_in_publication);
+    publication->holder_count++;
+}
+
+void publication_remove_holder(struct rendezvous *rv, struct serve *serve)
+{
+    struct publication *publication = serve->publication;
+    serve->publication = NULL;
+    LIST_REMOVE(serve, link_in_publication);
+    publication->holder_count--;
+    if (serve->ranges == publication->old_ranges && --publication->old_range_holders == 0) {
+        rv->io->free_ranges(publication->old_ranges);
+        publication->old_ranges = NULL;
+    }
+    release_if_unused(rv, publication);
 }
 
 static struct failure failure_of(struct rendezvous *rv, const struct publication *publication,
@@ -65,37 +96,67 @@ static void unlist(struct rendezvous *rv, struct publication *publication,
     name->publication_count--;
     publication->state = PUBLICATION_ENDED;
     publication->reason = reason;
-    history_add(rv, name, publication->step, reason, user, host);
+    history_add(rv, name, publication->step, reason, now(rv), user, host);
 
     struct publication *successor = publication->successor;
     publication->successor = NULL;
     if (successor)
         list(rv, successor);
     else
-        serves_wake(name, publication->step);
+        serves_wake(rv, name, publication->step, NULL);
+}
+
+struct revocation {
+    struct sweep sweep;
+    struct publication *publication;
+};
+
+static bool revoke_one_holder(struct rendezvous *rv, struct sweep *sweep)
+{
+    (void)rv;
+    struct publication *publication = ((struct revocation *)sweep)->publication;
+    struct serve *serve = LIST_FIRST(&publication->holders);
+    if (!serve)
+        return false;
+    LIST_REMOVE(serve, link_in_publication);
+    LIST_INSERT_HEAD(&publication->revoked_holders, serve, link_in_publication);
+    serve_revoke(serve);
+    return true;
+}
+
+static void finish_revocation(struct rendezvous *rv, struct sweep *sweep)
+{
+    publication_unpin(rv, ((struct revocation *)sweep)->publication);
 }
 
 static void fail_readers(struct rendezvous *rv, struct publication *publication,
-                         struct verdict *verdict)
+                         struct cause *cause)
 {
-    /* A holder of our own, so that the last reader's leaving does not free it under the loop. */
-    struct serve placeholder;
-    struct serve *next = LIST_FIRST(&publication->holders);
-    LIST_INSERT_HEAD(&publication->holders, &placeholder, link_in_publication);
-    for (struct serve *serve; (serve = next);) {
-        next = LIST_NEXT(serve, link_in_publication);
-        serve_revoke(serve, verdict);
+    if (!publication->revocation)
+        publication->revocation = cause_ref(cause);
+    if (!publication->holder_count) {
+        release_if_unused(rv, publication);
+        return;
     }
-    LIST_REMOVE(&placeholder, link_in_publication);
-    publication_release_if_unused(rv, publication);
+    publication->pins++;
+    struct revocation revocation = {{.step = revoke_one_holder, .finish = finish_revocation},
+                                    publication};
+    sweep_run_copy(rv, &revocation.sweep, sizeof(revocation));
 }
 
 void publication_revoke(struct rendezvous *rv, struct publication *publication,
-                        enum release_reason reason, struct verdict *verdict)
+                        enum release_reason reason, struct cause *cause)
 {
-    refuse_successor(rv, publication, STATUS_ABORTED, verdict->message);
+    refuse_successor(rv, publication, STATUS_ABORTED, cause->message);
     unlist(rv, publication, reason, "", "");
-    fail_readers(rv, publication, verdict);
+    fail_readers(rv, publication, cause);
+}
+
+void publication_evict(struct rendezvous *rv, struct publication *publication)
+{
+    refuse_successor(rv, publication, STATUS_ABORTED, "newer steps have replaced this one");
+    unlist(rv, publication, RELEASE_DROPPED, "", "");
+    release_if_unused(rv, publication);
 }
 
 void publication_orphan(struct rendezvous *rv, struct publication *publication)
@@ -108,7 +169,7 @@ void publication_orphan(struct rendezvous *rv, struct publication *publication)
     } else if (publication->state == PUBLICATION_LISTED) {
         /* Reads in flight still finish, as for an evicted step. */
         unlist(rv, publication, RELEASE_DROPPED, "", "");
-        publication_release_if_unused(rv, publication);
+        release_if_unused(rv, publication);
     }
 }
 
@@ -119,7 +180,9 @@ static void expire(struct rendezvous *rv, struct timer *timer)
     error_set(&why, STATUS_ABORTED, "the tensor expired unread after %s",
               text_of_duration(now(rv) - publication->since).text);
     if (publication->state == PUBLICATION_LISTED) {
-        if (publication->keep ? !publication->was_read : publication_has_free_share(publication)) {
+        bool is_unread =
+            publication->keep ? !publication->was_read : publication_has_free_share(publication);
+        if (is_unread && !publication_is_doomed(publication)) {
             struct failure failure = failure_of(rv, publication, STATUS_DEADLINE_EXCEEDED,
                                                 why.message, "waiting for a reader");
             failure.producer_stack = site_describe(rv, &publication->site, ROLE_PUBLISHED, NULL);
@@ -128,29 +191,37 @@ static void expire(struct rendezvous *rv, struct timer *timer)
         }
         unlist(rv, publication, RELEASE_EXPIRED, "", "");
     }
-    struct verdict *verdict =
-        verdict_new(why.status, &publication->site, ROLE_PUBLISHED, bytes_of_string(why.message));
-    fail_readers(rv, publication, verdict);
-    verdict_unref(verdict);
+    struct cause *cause =
+        cause_new(why.status, &publication->site, ROLE_PUBLISHED, bytes_of_string(why.message));
+    fail_readers(rv, publication, cause);
+    cause_unref(cause);
 }
 
 void publication_renew(struct rendezvous *rv, struct publication *publication, int64_t ttl)
 {
-    timer_set(rv, &publication->timer, now(rv) + (ttl ? ttl : publication->ttl), expire);
+    timer_set(rv, &publication->timer, now(rv) + ttl_of(rv, ttl ? ttl : publication->ttl), expire);
 }
 
-/* Evicted steps only leave the table: a reader that has begun one still gets it whole. */
-static void keep_highest_steps(struct rendezvous *rv, struct name *name, struct site owner,
-                               size_t count)
+static void keep_highest_steps(struct rendezvous *rv, const struct publication *publication)
 {
-    while (name->publication_count > count) {
-        struct publication *oldest = publication_of(ordered_first(&name->publications));
-        if (!same_user(&oldest->site, &owner))
-            return;
-        refuse_successor(rv, oldest, STATUS_ABORTED, "newer steps have replaced this one");
-        unlist(rv, oldest, RELEASE_DROPPED, "", "");
-        publication_release_if_unused(rv, oldest);
+    struct name *name = publication->name;
+    if (name->publication_count <= publication->keep_last)
+        return;
+    /* The usual case, one step too many, must not cost a walk over those that stay. */
+    struct account *owner = publication->site.caller->account;
+    struct publication *lowest = publication_of(ordered_first(&name->publications));
+    if (name->publication_count - 1 == publication->keep_last && !owner->removal_count &&
+        lowest->site.caller->account == owner) {
+        publication_evict(rv, lowest);
+        return;
     }
+    struct tensor_key key = name_key(name, 0);
+    removal_start(rv, &key,
+                  &(struct removal_order){.kind = REMOVAL_EVICT,
+                                          .owner = owner,
+                                          .first_step = INT64_MIN,
+                                          .last_step = INT64_MAX,
+                                          .spared_steps = publication->keep_last});
 }
 
 static void list(struct rendezvous *rv, struct publication *publication)
@@ -162,9 +233,11 @@ static void list(struct rendezvous *rv, struct publication *publication)
     name->publication_count++;
     timer_set(rv, &publication->timer, publication->since + publication->ttl, expire);
     rv->counters->publishes++;
-    serves_wake(name, publication->step);
+    serves_wake(rv, name, publication->step, publication);
     rv->io->done(publication->site.caller, publication->tag,
                  &(struct outcome){.publication = publication->number});
+    if (publication->keep_last)
+        keep_highest_steps(rv, publication);
 }
 
 void publication_use_share(struct rendezvous *rv, struct publication *publication, bool was_read,
@@ -185,7 +258,7 @@ void publication_return_share(struct rendezvous *rv, struct publication *publica
         return;
     refuse_successor(rv, publication, STATUS_ALREADY_EXISTS,
                      "the key is already published: its reader gave it back");
-    serves_wake(publication->name, publication->step);
+    serves_wake(rv, publication->name, publication->step, NULL);
 }
 
 static void give_up_waiting(struct rendezvous *rv, struct timer *timer)
@@ -195,9 +268,24 @@ static void give_up_waiting(struct rendezvous *rv, struct timer *timer)
                      "the key is already published, and its reader has not finished with it");
 }
 
-static bool check_request(struct rendezvous *rv, const struct publish_request *request,
-                          struct error *error)
+void publication_set_timer(struct rendezvous *rv, struct publication *publication, int64_t time)
 {
+    timer_set(rv, &publication->timer, time,
+              publication->state == PUBLICATION_WAITING ? give_up_waiting : expire);
+}
+
+static size_t footprint_of(const struct publish_request *request)
+{
+    return range_list_footprint(request->ranges) + request->user_data.size;
+}
+
+static bool check_request(struct rendezvous *rv, const struct account *account,
+                          const struct publish_request *request, struct error *error)
+{
+    if (rv->counters->draining)
+        return error_set(error, STATUS_UNAVAILABLE,
+                         "%s is draining, and takes no publish until `tensorctl drain --cancel`",
+                         rv->settings->name);
     if (request->ranges->bytes != request->meta->bytes)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "%s has %" PRIu64 " bytes, but its ranges hold %" PRIu64,
@@ -207,7 +295,8 @@ static bool check_request(struct rendezvous *rv, const struct publish_request *r
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "the caller's metadata has %zu bytes; the limit is %d",
                          request->user_data.size, TENSOR_USER_DATA_MAX);
-    return limit_check(rv->counters->tensors, rv->settings->limits.tensors, "tensors", error);
+    return table_check_room(rv, account, error) &&
+           bookkeeping_check(account, footprint_of(request), error);
 }
 
 static bool check_key_is_free(struct rendezvous *rv, const struct publication *wanted,
@@ -230,67 +319,72 @@ static bool check_key_is_free(struct rendezvous *rv, const struct publication *w
     return error_set(error, is_abort ? STATUS_ABORTED : STATUS_ALREADY_EXISTS,
                      "\"%.*s\" step %" PRId64 " was %s (%s): %s it to publish again",
                      BYTES_FORMAT(name->text), wanted->step, is_abort ? "aborted" : "failed",
-                     rule->verdict->message, is_abort ? "clear" : "drop");
+                     rule->cause->message, is_abort ? "clear" : "drop");
 }
 
-static struct publication *publication_new(struct rendezvous *rv, const struct call *call,
-                                           const struct publish_request *request)
+struct publication *publication_new(struct rendezvous *rv, const struct call *call,
+                                    const struct publish_request *request, uint64_t birth)
 {
+    struct account *account = call->site.caller->account;
     struct publication *publication = malloc(sizeof(*publication) + request->user_data.size);
-    if (!publication)
+    struct name *name = publication ? name_hold(rv, &call->key) : NULL;
+    struct space_usage *usage = name ? usage_hold(account, call->key.space) : NULL;
+    if (!usage) {
+        name_unref(rv, name);
+        free(publication);
         return NULL;
+    }
     memset(publication, 0, offsetof(struct publication, meta));
     memcpy(&publication->meta, request->meta, tensor_meta_size(request->meta));
     if (request->user_data.size)
         publication->user_data = (struct bytes){
             memcpy(publication + 1, request->user_data.data, request->user_data.size),
             request->user_data.size};
+    publication->name = name;
+    publication->usage = usage;
     publication->step = call->key.step;
+    publication->keep_last = request->keep_last;
     publication->keep = request->keep;
     publication->readers_left = MAX(request->readers, 1);
-    publication->ttl = request->ttl ? request->ttl : rv->settings->timeouts.ttl;
+    publication->ttl = ttl_of(rv, request->ttl);
     publication->since = now(rv);
     publication->site = site_hold(call->site);
-    ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, ++rv->sequence);
+    ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, birth);
     publication->tag = call->tag;
     publication->dies_with_caller = request->dies_with_caller;
     publication->is_snapshot = request->is_snapshot;
     publication->has_checksum = request->has_checksum;
     publication->checksum = request->checksum;
     publication->ranges = request->ranges;
-    rv->counters->tensors++;
+    usage_add_tensor(account, usage, request->meta->bytes);
+    bookkeeping_add(account, &publication->charged, footprint_of(request));
     return publication;
 }
 
 bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
                         const struct publish_request *request, struct error *error)
 {
-    struct tensor_key key;
-    bool is_valid =
-        call_admit(rv->settings, call, false, &key, error) && check_request(rv, request, error);
-    struct publication *publication = is_valid ? publication_new(rv, call, request) : NULL;
+    struct call admitted = *call;
+    bool is_valid = call_admit(rv->settings, call, false, &admitted.key, error) &&
+                    check_request(rv, call->site.caller->account, request, error);
+    struct publication *publication =
+        is_valid ? publication_new(rv, &admitted, request, ++rv->sequence) : NULL;
     if (!publication) {
         rv->io->free_ranges(request->ranges);
         return is_valid ? error_no_memory(error) : false;
     }
 
-    struct name *name = publication->name = name_hold(rv, &key);
-    struct publication *present = name ? publication_find(name, key.step) : NULL;
-    size_t size = range_list_footprint(request->ranges) + request->user_data.size;
-    if (!name || !bookkeeping_charge(rv, &publication->charged, size, error) ||
-        !check_key_is_free(rv, publication, present, error)) {
+    publication_remove_if_doomed(rv, publication->name, publication->step);
+    struct publication *present = publication_find(publication->name, publication->step);
+    if (!check_key_is_free(rv, publication, present, error)) {
         destroy(rv, publication);
-        return name ? false : error_no_memory(error);
+        return false;
     }
-
     if (present) {
         present->successor = publication;
-        timer_set(rv, &publication->timer, publication->since + rv->settings->timeouts.receive,
-                  give_up_waiting);
-        return true;
+        publication_set_timer(rv, publication, publication->since + rv->settings->timeouts.receive);
+    } else {
+        list(rv, publication);
     }
-    list(rv, publication);
-    if (request->keep_last)
-        keep_highest_steps(rv, name, call->site, request->keep_last);
     return true;
 }

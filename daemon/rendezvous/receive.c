@@ -3,9 +3,13 @@
 #include "common/dtype.h"
 #include "daemon/rendezvous/access.h"
 #include "daemon/rendezvous/cache.h"
+#include "daemon/rendezvous/route.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+
+#define GUESSED_BYTES_PER_CALLER (4 * MIB)
+#define SMALL_GUESS (4 * KIB)
 
 /* An index is its id's remainder, so it comes round again only after four billion receives. */
 static uint32_t index_of(uint64_t id)
@@ -17,7 +21,8 @@ struct receive *receive_find_by_index(struct rv_peer *peer, uint32_t index)
 {
     struct receive *receive =
         ORDERED_OWNER(ordered_find(&peer->rv->receives, 0, index), struct receive, by_index);
-    return receive && receive->peer == peer && receive->attempt.has_asked ? receive : NULL;
+    bool is_known = receive && receive->peer == peer && !receive_is_behind(receive);
+    return is_known && receive->attempt.has_asked ? receive : NULL;
 }
 
 struct receive *receive_find(struct rv_peer *peer, uint64_t id)
@@ -30,11 +35,46 @@ void receive_attach(struct receive *receive, struct rv_peer *peer)
 {
     if (receive->peer == peer)
         return;
-    if (receive->peer)
-        TAILQ_REMOVE(&receive->peer->receives, receive, link_in_peer);
-    if (peer)
+    struct rv_peer *previous = receive->peer;
+    if (previous && previous->next_receive == receive)
+        previous->next_receive = TAILQ_NEXT(receive, link_in_peer);
+    if (previous)
+        TAILQ_REMOVE(&previous->receives, receive, link_in_peer);
+    if (peer) {
         TAILQ_INSERT_TAIL(&peer->receives, receive, link_in_peer);
+        receive->epoch = peer->epoch;
+    }
     receive->peer = peer;
+}
+
+void receive_set_moving(struct receive *receive, bool is_moving)
+{
+    if (receive->is_moving != is_moving)
+        receive->peer->moving += is_moving ? 1 : -1;
+    receive->is_moving = is_moving;
+}
+
+void receive_catch_up(struct receive *receive)
+{
+    if (!receive_is_behind(receive))
+        return;
+    receive->has_lost_link |= receive->fail_fast && receive->epoch < receive->peer->loss_epoch;
+    receive->epoch = receive->peer->epoch;
+    admission_leave(receive);
+    receive_set_moving(receive, false);
+    if (receive->work == RECEIVE_EXPOSING)
+        receive->work = RECEIVE_IDLE;
+    receive->attempt.has_asked = false;
+    receive->attempt.is_open = false;
+    if (receive->state > RECEIVE_ASKED || receive->has_lost_link)
+        return;
+    /* The sender tells everything again, and if the claim has lapsed it may tell otherwise. */
+    receive->state = RECEIVE_UNSENT;
+    receive->attempt = (struct link_attempt){0};
+    receive->step = receive->key.step;
+    receive->publication = receive->options.publication;
+    receive->has_checksum = false;
+    bytes_free(&receive->user_data);
 }
 
 void receive_free_if_unused(struct receive *receive)
@@ -45,7 +85,9 @@ void receive_free_if_unused(struct receive *receive)
     if (receive->buffer)
         rv->io->free_ranges(receive->buffer);
     receive->buffer = NULL;
-    bookkeeping_refund(rv, &receive->charged);
+    free(receive->part);
+    receive->part = NULL;
+    bookkeeping_refund(receive->site.caller->account, &receive->charged);
     if (receive->state != RECEIVE_OVER || receive->owes_settle)
         return;
 
@@ -56,20 +98,23 @@ void receive_free_if_unused(struct receive *receive)
     bytes_free(&receive->user_data);
     bytes_free(&receive->sender_account);
     bytes_free(&receive->sender_stack);
-    verdict_unref(receive->verdict);
+    cause_unref(receive->cause);
     caller_unref(receive->site.caller);
     free(receive);
 }
 
 const char *receive_phase(const struct receive *receive)
 {
-    const struct attempt *attempt = &receive->attempt;
+    const struct link_attempt *attempt = &receive->attempt;
     if (receive->state == RECEIVE_ENDING)
         return "waiting for the sender to stop";
     if (receive->state >= RECEIVE_TOLD)
         return "waiting for the reader to confirm";
     if (receive->state == RECEIVE_CHECKED)
         return "verifying the checksum";
+    if (receive->state == RECEIVE_UNSENT && attempt->is_matched && !receive->awaits_offer &&
+        receive->work == RECEIVE_IDLE && receive->bytes <= receive->buffer->bytes)
+        return attempt->has_content ? "receiving the content" : "waiting for its turn to arrive";
     if (receive->awaits_offer || (receive->state == RECEIVE_UNSENT && attempt->is_matched))
         return "waiting for the reader's buffer";
     if (receive->state == RECEIVE_UNSENT)
@@ -80,7 +125,7 @@ const char *receive_phase(const struct receive *receive)
 
 static void send_request(struct receive *receive)
 {
-    struct attempt *attempt = &receive->attempt;
+    struct link_attempt *attempt = &receive->attempt;
     const struct caller *caller = receive->site.caller;
     struct wire_message message = {
         .type = attempt->is_matched ? WIRE_TENSOR_RE_REQUEST : WIRE_TENSOR_REQUEST,
@@ -103,29 +148,39 @@ static void send_request(struct receive *receive)
         message.meta = &receive->meta;
         message.target = receive->inbound.target;
         message.capacity = receive->inbound.bytes;
+        message.part_start = attempt->part_start;
         message.expects_details = attempt->expects_details;
     }
     receive->state = RECEIVE_ASKED;
     attempt->has_asked = true;
     receive->asked_boot = receive->peer->boot;
     receive->rv->counters->re_requests_sent += attempt->is_matched;
+    receive->rv->counters->parts_requested += receive->part != NULL;
     receive->rv->counters->tensor_requests_sent += !attempt->is_matched;
     peer_send(receive->peer, &message, false);
 }
 
-static void expose_and_send(struct receive *receive, uint64_t bytes)
+void receive_ask_for_part(struct receive *receive, uint64_t bytes)
 {
     struct rv_peer *peer = receive->peer;
-    bytes_free(&receive->inbound.target.scatter);
-    receive->inbound =
-        (struct inbound){.index = index_of(receive->id), .ranges = receive->buffer, .bytes = bytes};
     struct error error;
+    uint64_t start = receive->attempt.part_start = receive->attempt.arrived;
+    bytes_free(&receive->inbound.target.scatter);
+    free(receive->part);
+    receive->part = NULL;
+    receive->inbound = (struct inbound){.index = index_of(receive->id), .bytes = bytes};
+    if (bytes < receive->bytes &&
+        !(receive->part = range_list_slice(receive->buffer, start, bytes, &error))) {
+        receive_fail(receive, cause_of_error(&error));
+        return;
+    }
+    receive->inbound.ranges = receive->part ? receive->part : receive->buffer;
     enum exposure exposure =
         bytes ? peer->io->expose(peer->link, &receive->inbound, &error) : EXPOSURE_READY;
     if (exposure == EXPOSURE_PENDING)
         receive->work = RECEIVE_EXPOSING;
     else if (exposure == EXPOSURE_FAILED)
-        receive_fail(receive, verdict_of_error(&error));
+        receive_fail(receive, cause_of_error(&error));
     else
         send_request(receive);
 }
@@ -138,7 +193,7 @@ void rendezvous_on_exposed(struct rv_peer *peer, struct inbound *inbound, const 
     if (receive->state != RECEIVE_UNSENT)
         receive_free_if_unused(receive);
     else if (error)
-        receive_fail(receive, verdict_of_error(error));
+        receive_fail(receive, cause_of_error(error));
     else
         send_request(receive);
 }
@@ -166,15 +221,27 @@ static uint64_t bytes_needed(const struct receive *receive)
     return receive->selection ? receive->selection->bytes : receive->meta.bytes;
 }
 
+/* A guess may be far too large, and its receive may wait long, so guesses get little memory. */
+static bool is_worth_allocating(const struct receive *receive)
+{
+    return receive->attempt.is_matched || receive->has_expectation ||
+           receive->bytes <=
+               MAX(GUESSED_BYTES_PER_CALLER / receive->site.caller->receive_count, SMALL_GUESS);
+}
+
 static void ask(struct receive *receive)
 {
     if (!receive->attempt.has_guessed)
         guess_metadata(receive);
-    uint64_t needed = bytes_needed(receive);
-    if (needed <= receive->buffer->bytes) {
-        expose_and_send(receive, needed);
-    } else if (receive->can_allocate && receive->attempt.is_matched) {
-        /* Never on a guess: receives that are posted early would each hold the name's last size. */
+    uint64_t needed = receive->bytes = bytes_needed(receive);
+    bool fits = needed <= receive->buffer->bytes;
+    if (fits && receive->attempt.is_matched) {
+        uint64_t admitted = admission_ask(receive);
+        if (admitted || !needed)
+            receive_ask_for_part(receive, admitted);
+    } else if (fits && admission_allows_early(receive, needed)) {
+        receive_ask_for_part(receive, needed);
+    } else if (!fits && receive->can_allocate && is_worth_allocating(receive)) {
         receive->awaits_offer = true;
         receive->rv->io->need_buffer(receive->site.caller, receive_tag(receive), &receive->meta,
                                      needed);
@@ -184,7 +251,8 @@ static void ask(struct receive *receive)
                           tensor_meta_text(&receive->meta).text, needed, receive->buffer->bytes);
     } else {
         receive->meta.dtype = DTYPE_NONE;
-        expose_and_send(receive, 0);
+        receive->bytes = 0;
+        receive_ask_for_part(receive, 0);
     }
 }
 
@@ -214,7 +282,15 @@ static bool choose_peer(struct receive *receive)
 
 void receive_proceed(struct receive *receive)
 {
-    if (receive->state != RECEIVE_UNSENT || receive->work != RECEIVE_IDLE || receive->awaits_offer)
+    receive_catch_up(receive);
+    if (receive->has_lost_link && receive->state <= RECEIVE_ASKED) {
+        receive_fail_with(receive, STATUS_UNAVAILABLE, "lost the link to %s: %s",
+                          receive->peer->name, receive->peer->loss->message);
+        return;
+    }
+    if (receive->state != RECEIVE_UNSENT || receive->work != RECEIVE_IDLE ||
+        receive->awaits_offer || receive->permit.state != PERMIT_NONE ||
+        receive->site.caller->gone_at)
         return;
     if (receive->attempt.has_asked || choose_peer(receive))
         ask(receive);
@@ -231,12 +307,18 @@ void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag
     rv->io->free_ranges(receive->buffer);
     receive->buffer = buffer;
     struct error error;
-    if (!bookkeeping_charge(rv, &receive->charged, range_list_footprint(buffer), &error)) {
-        receive_fail(receive, verdict_of_error(&error));
+    if (!bookkeeping_charge(caller->account, &receive->charged, range_list_footprint(buffer),
+                            &error)) {
+        receive_fail(receive, cause_of_error(&error));
         return;
     }
     receive->awaits_offer = false;
     receive_proceed(receive);
+}
+
+static size_t footprint_of(const struct receive_request *request)
+{
+    return range_list_footprint(request->buffer) + range_list_footprint(request->selection);
 }
 
 static bool check_request(struct rendezvous *rv, const struct call *call,
@@ -247,27 +329,27 @@ static bool check_request(struct rendezvous *rv, const struct call *call,
     if (request->options.newest && request->options.publication)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "a reference names one step, so it cannot ask for the newest");
-    return tensor_key_check(&call->key, false, error) &&
-           limit_check(rv->counters->receives, rv->settings->limits.receives, "receives", error);
+    const struct account *account = call->site.caller->account;
+    const struct limit_settings *limits = &rv->settings->limits;
+    struct limit_use use = {"receives", limits->receives, rv->counters->receives,
+                            account->receives};
+    return tensor_key_check(&call->key, false, error) && share_check(limits, use, error) &&
+           route_check_share(request->route, account, error) &&
+           bookkeeping_check(account, footprint_of(request), error);
 }
 
-static struct receive *receive_new(struct rendezvous *rv, const struct call *call,
-                                   const struct receive_request *request, struct error *error)
+struct receive *receive_new(struct rendezvous *rv, const struct call *call,
+                            const struct receive_request *request, uint64_t id)
 {
+    struct caller *caller = call->site.caller;
     struct tensor_key key = call->key;
     if (key.space.size == 0)
         key.space = bytes_of_string(call->site.caller->user);
     struct receive *receive = malloc(sizeof(*receive) + key.space.size + key.name.size);
-    if (!receive) {
-        error_no_memory(error);
+    if (!receive)
         return NULL;
-    }
     memset(receive, 0, offsetof(struct receive, meta.dims));
-    size_t size = range_list_footprint(request->buffer) + range_list_footprint(request->selection);
-    if (!bookkeeping_charge(rv, &receive->charged, size, error)) {
-        free(receive);
-        return NULL;
-    }
+    bookkeeping_add(caller->account, &receive->charged, footprint_of(request));
     uint8_t *space = (uint8_t *)(receive + 1);
     uint8_t *name = mempcpy(space, key.space.data, key.space.size);
     memcpy(name, key.name.data, key.name.size);
@@ -276,7 +358,6 @@ static struct receive *receive_new(struct rendezvous *rv, const struct call *cal
     receive->rv = rv;
     receive->since = now(rv);
     receive->site = site_hold(call->site);
-    receive->route = request->route;
     receive->options = request->options;
     receive->required_boot = request->boot;
     receive->buffer = request->buffer;
@@ -284,31 +365,36 @@ static struct receive *receive_new(struct rendezvous *rv, const struct call *cal
     receive->can_allocate = request->can_allocate;
     receive->fail_fast = request->fail_fast;
     receive->confirm_later = request->confirm_later;
+    receive->is_low_priority = request->is_low_priority;
+    receive->waits_for_peer = request->waits_for_peer;
     receive->step = key.step;
     receive->publication = request->options.publication;
     receive->has_expectation = request->expected != NULL;
     if (request->expected)
         memcpy(&receive->expected, request->expected, tensor_meta_size(request->expected));
+
+    receive->id = id;
+    while (!ordered_insert(&rv->receives, &receive->by_index, 0, index_of(receive->id)))
+        receive->id = ++rv->last_receive;
+    ordered_insert(&caller->receives, &receive->in_caller, 0, call->tag);
+    if (request->route)
+        route_add(request->route, receive);
+    rv->counters->receives++;
+    caller->receive_count++;
+    caller->account->receives++;
     return receive;
 }
 
 bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
                         const struct receive_request *request, struct error *error)
 {
-    struct receive *receive =
-        check_request(rv, call, request, error) ? receive_new(rv, call, request, error) : NULL;
+    bool is_valid = check_request(rv, call, request, error);
+    struct receive *receive = is_valid ? receive_new(rv, call, request, ++rv->last_receive) : NULL;
     if (!receive) {
         rv->io->free_ranges(request->buffer);
         free(request->selection);
-        return false;
+        return is_valid ? error_no_memory(error) : false;
     }
-    do
-        receive->id = ++rv->last_receive;
-    while (!ordered_insert(&rv->receives, &receive->by_index, 0, index_of(receive->id)));
-    ordered_insert(&call->site.caller->receives, &receive->in_caller, 0, call->tag);
-    TAILQ_INSERT_TAIL(&request->route->receives, receive, link_in_route);
-    rv->counters->receives++;
-    call->site.caller->receive_count++;
     int64_t timeout = request->timeout ? request->timeout : rv->settings->timeouts.receive;
     timer_set(rv, &receive->timer, receive->since + timeout, receive_on_deadline);
     receive_proceed(receive);

@@ -5,7 +5,7 @@
 #include "daemon/rendezvous/core.h"
 
 enum receive_state {
-    RECEIVE_UNSENT,  /* it needs a link, a buffer or a registration before it can ask */
+    RECEIVE_UNSENT,  /* it needs a link, a buffer, a permit or a registration before it can ask */
     RECEIVE_ASKED,   /* a request is out */
     RECEIVE_CHECKED, /* the content is in, and its checksum is being computed */
     RECEIVE_ENDING,  /* it has failed, and waits until its buffer is quiet */
@@ -21,7 +21,7 @@ enum receive_work {
 };
 
 /* How far a receive has come on the present link. A lost link wipes all of it. */
-struct attempt {
+struct link_attempt {
     bool has_asked;
     bool has_guessed;     /* the cache has been consulted */
     bool is_matched;      /* the sender has told the metadata, and waits for TENSOR_RE_REQUEST */
@@ -29,7 +29,9 @@ struct attempt {
     bool is_open;         /* the sender may write the buffer */
     bool has_content;     /* something arrived, if only an empty write */
     bool knows_posted;
-    uint64_t arrived;
+    bool sender_sends_parts;
+    uint64_t part_start; /* of the content that the latest request asked for */
+    uint64_t arrived;    /* in all parts */
     uint64_t posted;
 };
 
@@ -39,7 +41,11 @@ struct receive {
     struct ordered_node by_index;
     enum receive_state state;
     enum receive_work work;
-    struct attempt attempt;
+    struct link_attempt attempt;
+    uint64_t epoch;     /* its peer's, when the receive last caught up with it */
+    bool has_lost_link; /* it fails fast, and has yet to be failed for that */
+    bool is_moving;     /* it counts in its peer's `moving` */
+    struct permit permit;
     struct timer timer;
     int64_t since;
     size_t charged;
@@ -64,6 +70,10 @@ struct receive {
     bool awaits_offer;
     bool fail_fast;
     bool confirm_later;
+    bool is_low_priority;
+    bool waits_for_peer;
+    uint64_t bytes;          /* of the content, as far as the metadata is known */
+    struct range_list *part; /* the buffer's ranges for one part of that, or NULL */
     struct inbound inbound;
     struct digest digest;
 
@@ -75,13 +85,13 @@ struct receive {
     uint64_t checksum;
 
     /* How it failed. */
-    struct verdict *verdict;
+    struct cause *cause;
     bool was_failed_by_sender;
     const char *failed_phase;
     struct bytes sender_account;
     struct bytes sender_stack;
 
-    bool owes_settle; /* it is in its peer's `settles` */
+    bool owes_settle; /* it is in its peer's `settles` or `unsent_settles` */
     TAILQ_ENTRY(receive) link_in_settles;
     uint64_t settle_number;
 
@@ -99,7 +109,21 @@ static inline uint64_t receive_tag(const struct receive *receive)
     return receive->in_caller.minor;
 }
 
+/* Whether its peer has lost a link that the receive does not know of yet. */
+static inline bool receive_is_behind(const struct receive *receive)
+{
+    return receive->peer && receive->epoch != receive->peer->epoch;
+}
+
 /* receive.c: starting, asking and asking again. */
+/* Makes one that has no timer and does nothing yet, and checks no limit. It takes the request's
+ * lists only on success. NULL without memory. */
+struct receive *receive_new(struct rendezvous *rv, const struct call *call,
+                            const struct receive_request *request, uint64_t id);
+/* Forgets the attempt on a link that is gone. It neither ends nor frees the receive. */
+void receive_catch_up(struct receive *receive);
+void receive_set_moving(struct receive *receive, bool is_moving);
+void receive_ask_for_part(struct receive *receive, uint64_t bytes);
 /* Does whatever an unsent receive can do now, which may end and free it. */
 void receive_proceed(struct receive *receive);
 /* The receive that this peer knows by the id, or NULL. */
@@ -116,17 +140,26 @@ void receive_on_settled(struct rv_peer *peer, const struct wire_message *message
 
 /* ending.c: how a receive ends. Each of these may free it. */
 void receive_succeed(struct receive *receive);
-/* Takes the verdict. */
-void receive_fail(struct receive *receive, struct verdict *verdict);
+/* Takes the cause. */
+void receive_fail(struct receive *receive, struct cause *cause);
 PRINTF_LIKE(3)
 void receive_fail_with(struct receive *receive, enum status status, const char *format, ...);
 void receive_end_if_quiet(struct receive *receive);
 void receive_on_deadline(struct rendezvous *rv, struct timer *timer);
-void receive_on_link_down(struct receive *receive, const struct error *why);
+/* Does whatever a change of its peer's link calls for. */
+void receive_review(struct receive *receive);
+/* Its caller has gone. */
+void receive_abandon(struct receive *receive);
+/* Puts a success in RECEIVE_TOLD, until its caller's events are written up to `position`. */
+void receive_await_write(struct receive *receive, uint64_t position);
+/* Takes it from its caller. It may still owe a SETTLE. */
+void receive_retire(struct receive *receive);
 
 /* settle.c: SETTLE, sent until it is acknowledged. */
 void receive_settle(struct receive *receive);
-void settles_resend(struct rv_peer *peer);
+void settles_on_link_down(struct rv_peer *peer);
+/* Sends one that a lost link left unacknowledged, or drops it if the peer is forgotten. */
+bool settles_resend_one(struct rv_peer *peer);
 /* Forgets the SETTLEs up to that number, and may free their receives. */
 void settles_forget(struct rv_peer *peer, uint64_t number);
 void settles_count_one_seen(struct rv_peer *peer);

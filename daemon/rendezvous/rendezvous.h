@@ -7,6 +7,7 @@
 
 #include "common/wire.h"
 #include "daemon/counters.h"
+#include "daemon/rendezvous/account.h"
 #include "daemon/rendezvous/caller.h"
 #include "daemon/report/failure.h"
 #include "daemon/settings.h"
@@ -87,7 +88,21 @@ void rendezvous_drop_claims(struct rendezvous *rv);
 /* After rendezvous_empty, with every peer and route freed. Accepts NULL. */
 void rendezvous_free(struct rendezvous *rv);
 
+/* Fires the timers that are due and continues the sweeps, for about a millisecond each. */
 void rendezvous_on_time(struct rendezvous *rv);
+
+/* Does all the work that large events have left for later slices (see sweep.h). */
+void rendezvous_finish_sweeps(struct rendezvous *rv);
+
+/* How much a sweep does at once. The simulator makes it less, so that small events are sliced. */
+struct pace {
+    size_t first_steps; /* during the event itself */
+    size_t slice_steps; /* in one rendezvous_on_time */
+};
+void rendezvous_set_pace(struct rendezvous *rv, struct pace pace);
+
+/* Whether the caller's user has so much unfinished work that its next calls should wait. */
+bool rendezvous_is_backlogged(const struct caller *caller);
 
 /* Whether any transfer has found its tensor and is not yet settled. */
 bool rendezvous_is_moving(struct rendezvous *rv);
@@ -118,6 +133,14 @@ struct publish_request {
 bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
                         const struct publish_request *request, struct error *error);
 
+/* For moving a caller's tensors in memory. The first sets `birth` to that of the next tensor after
+ * it, and `ranges` to NULL if that one cannot move now; it gives false at the end. The second takes
+ * ranges with the same content. Reads in flight go on with the old ones. */
+bool rendezvous_next_tensor(struct caller *caller, uint64_t *birth,
+                            const struct range_list **ranges);
+void rendezvous_move_tensor(struct rendezvous *rv, struct caller *caller, uint64_t birth,
+                            struct range_list *ranges);
+
 struct receive_request {
     struct rv_route *route;
     struct read_options options;
@@ -129,6 +152,8 @@ struct receive_request {
     bool can_allocate;
     bool fail_fast;
     bool confirm_later;
+    bool is_low_priority;
+    bool waits_for_peer;
 };
 
 /* Takes both lists. Unless it fails, one `done` comes, perhaps before it returns. */
@@ -146,10 +171,10 @@ void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t 
 
 /* The caller's events up to `position` have left this process. A receive is confirmed to its sender
  * only after that: otherwise a crash could use up a share whose reader was never told. */
-void rendezvous_on_events_written(struct caller *caller, uint64_t position);
+void rendezvous_on_events_written(struct rendezvous *rv, struct caller *caller, uint64_t position);
 
 /* Cancels the caller's receives, breaks its promises, and drops what was to die with it.
- * `how` completes "the process ...". */
+ * `how` is a constant that completes "the process ...". */
 void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const char *how);
 
 struct fail_request {
@@ -171,5 +196,13 @@ enum remove_scope {
     REMOVE_PREFIX,
 };
 
+/* `error` is NULL on success. It must not call back in. */
+typedef void removal_done(struct caller *caller, uint64_t tag, uint64_t count,
+                          const struct error *error);
+
+/* Both take effect at once. Unless they fail, `done` is called once, perhaps before they return. */
 bool rendezvous_remove(struct rendezvous *rv, const struct call *call, enum remove_scope scope,
-                       uint64_t *count, struct error *error);
+                       removal_done *done, struct error *error);
+/* Clears the call's prefix in every namespace, of what `user` put there. It checks no right. */
+bool rendezvous_clear_user(struct rendezvous *rv, const struct call *call, struct bytes user,
+                           removal_done *done, struct error *error);

@@ -1,6 +1,6 @@
 /* Failures, aborts and promises: what answers a reader in place of a tensor. */
 #include "daemon/rendezvous/access.h"
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/removal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -11,7 +11,7 @@ static struct rule *find_on_name(struct name *name, int64_t step, struct rule_se
     for (; rule && (search.or_later || rule->node.major == step);
          rule = rule_of(ordered_next(&rule->node)))
         if (search.kinds & RULES(rule->kind) &&
-            (!search.owner || same_user(search.owner, &rule->site)))
+            (!search.owner || same_user(search.owner, &rule->site)) && !rule_is_doomed(rule))
             return rule;
     return NULL;
 }
@@ -29,48 +29,81 @@ struct rule *rule_find(struct rendezvous *rv, struct name *name, int64_t step,
     return rule;
 }
 
+static void leave_caller(struct rule *promise)
+{
+    ordered_remove(&promise->site.caller->promises, &promise->in_caller);
+    promise->site.caller->promise_count--;
+}
+
 void rule_free(struct rendezvous *rv, struct rule *rule)
 {
     if (rule->kind == RULE_PROMISE)
-        ordered_remove(&rule->site.caller->promises, &rule->in_caller);
+        leave_caller(rule);
     if (rule->kind != RULE_FAILURE) {
         rv->prefix_lengths[rule->name->text.size]--;
         rv->prefix_rules--;
     }
     ordered_remove(&rule->name->rules, &rule->node);
     timer_clear(rv, &rule->timer);
-    verdict_unref(rule->verdict);
+    cause_unref(rule->cause);
     name_unref(rv, rule->name);
+    usage_unref(rule->site.caller->account, rule->usage);
     caller_unref(rule->site.caller);
-    rv->counters->tensors--;
     free(rule);
 }
 
-/* It replaces the same user's rules of the kinds in `replaces`, for the same name and step. */
-static struct rule *rule_new(struct rendezvous *rv, const struct site *site,
-                             const struct tensor_key *key, enum rule_kind kind, unsigned replaces,
-                             struct error *error)
+struct rule *rule_new(struct rendezvous *rv, const struct site *site, const struct tensor_key *key,
+                      enum rule_kind kind, uint64_t tag)
 {
-    if (!limit_check(rv->counters->tensors, rv->settings->limits.tensors, "tensors", error))
-        return NULL;
     struct rule *rule = malloc(sizeof(*rule));
     struct name *name = rule ? name_hold(rv, key) : NULL;
-    if (!name) {
+    struct space_usage *usage = name ? usage_hold(site->caller->account, key->space) : NULL;
+    if (!usage) {
+        name_unref(rv, name);
         free(rule);
-        error_no_memory(error);
         return NULL;
     }
-    struct rule_search search = {.kinds = replaces, .owner = site};
-    for (struct rule *old; (old = find_on_name(name, key->step, search));)
-        rule_free(rv, old);
-
-    *rule = (struct rule){.name = name, .kind = kind, .site = site_hold(*site), .since = now(rv)};
-    ordered_insert(&name->rules, &rule->node, key->step, ++rv->sequence);
+    *rule = (struct rule){
+        .name = name,
+        .usage = usage,
+        .kind = kind,
+        .birth = ++rv->sequence,
+        .site = site_hold(*site),
+        .since = now(rv),
+    };
+    ordered_insert(&name->rules, &rule->node, key->step, rule->birth);
     if (kind != RULE_FAILURE) {
         rv->prefix_lengths[name->text.size]++;
         rv->prefix_rules++;
     }
-    rv->counters->tensors++;
+    if (kind == RULE_PROMISE) {
+        ordered_insert(&site->caller->promises, &rule->in_caller, 0, tag);
+        site->caller->promise_count++;
+    }
+    return rule;
+}
+
+/* It replaces the same user's rules of one kind, for the same name and step. */
+static struct rule *add_rule(struct rendezvous *rv, const struct call *call,
+                             const struct tensor_key *key, enum rule_kind kind,
+                             enum rule_kind replaced, struct error *error)
+{
+    if (!table_check_room(rv, call->site.caller->account, error))
+        return NULL;
+    struct rule *rule = rule_new(rv, &call->site, key, kind, call->tag);
+    if (!rule) {
+        error_no_memory(error);
+        return NULL;
+    }
+    struct rule *next = rule_of(ordered_at_or_after(&rule->name->rules, key->step, 0));
+    for (struct rule *old; (old = next) != rule;) {
+        next = rule_of(ordered_next(&old->node));
+        if (!same_user(&old->site, &call->site))
+            continue;
+        promise_break_if_abandoned(rv, old);
+        if (old->kind == replaced)
+            rule_free(rv, old);
+    }
     return rule;
 }
 
@@ -79,35 +112,34 @@ static void expire(struct rendezvous *rv, struct timer *timer)
     rule_free(rv, CONTAINER_OF(timer, struct rule, timer));
 }
 
-static void apply_to_name(struct rendezvous *rv, struct name *name, void *argument)
+void rule_set_expiry(struct rendezvous *rv, struct rule *rule, int64_t time)
 {
-    const struct rule *rule = argument;
-    int64_t step = rule->node.major;
-    struct publication *publication = publication_find(name, step);
-    if (publication && rule->kind != RULE_BROKEN_PROMISE &&
-        same_user(&publication->site, &rule->site))
-        publication_revoke(rv, publication, RELEASE_DROPPED, rule->verdict);
-    else
-        serves_wake(name, step);
+    timer_set(rv, &rule->timer, time, expire);
 }
 
-/* Takes the verdict. */
-static void enforce(struct rendezvous *rv, struct rule *rule, struct verdict *verdict, int64_t ttl)
+/* Takes the cause. */
+static void enforce(struct rendezvous *rv, struct rule *rule, struct cause *cause, int64_t ttl)
 {
-    rule->verdict = verdict;
-    timer_set(rv, &rule->timer, now(rv) + (ttl ? ttl : rv->settings->timeouts.ttl), expire);
-    struct tensor_key prefix = name_key(rule->name, rule->node.major);
-    if (rule->kind == RULE_FAILURE)
-        apply_to_name(rv, rule->name, rule);
-    else
-        names_for_each(rv, &prefix, apply_to_name, rule);
+    rule->cause = cause;
+    rule_set_expiry(rv, rule, now(rv) + ttl_of(rv, ttl));
+    struct tensor_key key = name_key(rule->name, rule->node.major);
+    removal_start(
+        rv, &key,
+        &(struct removal_order){
+            .kind = rule->kind == RULE_BROKEN_PROMISE ? REMOVAL_FAIL_READERS : REMOVAL_FAIL,
+            .reach = rule->kind == RULE_FAILURE ? REACH_NAME : REACH_PREFIX,
+            .owner = rule->site.caller->account,
+            .first_step = key.step,
+            .last_step = key.step,
+            .cause = cause,
+        });
 }
 
 static bool check_not_anothers(struct rendezvous *rv, const struct site *site,
                                const struct tensor_key *key, struct error *error)
 {
     struct name *name = name_find(rv, key);
-    const struct publication *publication = name ? publication_find(name, key->step) : NULL;
+    const struct publication *publication = name ? publication_find_live(name, key->step) : NULL;
     if (!publication || same_user(&publication->site, site))
         return true;
     return error_set(error, STATUS_PERMISSION_DENIED, "\"%.*s\" step %" PRId64 " belongs to %s",
@@ -125,35 +157,49 @@ bool rendezvous_fail(struct rendezvous *rv, const struct call *call,
         (!request->is_abort && !check_not_anothers(rv, &call->site, &key, error)))
         return false;
     enum rule_kind kind = request->is_abort ? RULE_ABORT : RULE_FAILURE;
-    struct rule *rule = rule_new(rv, &call->site, &key, kind, RULES(kind), error);
+    struct rule *rule = add_rule(rv, call, &key, kind, kind, error);
     if (!rule)
         return false;
-    enforce(rv, rule, verdict_new(request->status, &call->site, ROLE_FAILED, request->message),
+    enforce(rv, rule, cause_new(request->status, &call->site, ROLE_FAILED, request->message),
             request->ttl);
     return true;
 }
 
 bool rendezvous_promise(struct rendezvous *rv, const struct call *call, struct error *error)
 {
-    struct ordered_set *promises = &call->site.caller->promises;
-    if (ordered_find(promises, 0, call->tag))
+    if (ordered_find(&call->site.caller->promises, 0, call->tag))
         return error_set(error, STATUS_INVALID_ARGUMENT, "the request's id is in use");
     struct tensor_key key;
     if (!call_admit(rv->settings, call, true, &key, error))
         return false;
     /* A restarted producer takes back what its last run broke. */
-    struct rule *rule =
-        rule_new(rv, &call->site, &key, RULE_PROMISE, RULES(RULE_BROKEN_PROMISE), error);
-    return rule && ordered_insert(promises, &rule->in_caller, 0, call->tag);
+    return add_rule(rv, call, &key, RULE_PROMISE, RULE_BROKEN_PROMISE, error) != NULL;
 }
 
-void promise_end(struct rendezvous *rv, struct rule *promise, struct verdict *verdict)
+void promise_end(struct rendezvous *rv, struct rule *promise, struct cause *cause)
 {
-    if (!verdict) {
+    if (!cause) {
         rule_free(rv, promise);
         return;
     }
-    ordered_remove(&promise->site.caller->promises, &promise->in_caller);
+    uint64_t gone_at = promise->site.caller->gone_at;
+    leave_caller(promise);
     promise->kind = RULE_BROKEN_PROMISE;
-    enforce(rv, promise, verdict_ref(verdict), 0);
+    promise->birth = gone_at ? gone_at : ++rv->sequence;
+    enforce(rv, promise, cause_ref(cause), 0);
+}
+
+void promise_break_if_abandoned(struct rendezvous *rv, struct rule *rule)
+{
+    const struct caller *caller = rule->site.caller;
+    if (rule->kind != RULE_PROMISE || !caller->gone_at)
+        return;
+    struct error why;
+    error_set(&why, STATUS_ABORTED,
+              "the producer, %s (pid %" PRIu32 "), %s before it kept its promise", caller->process,
+              caller->pid, caller->how_gone);
+    struct cause *cause =
+        cause_new(why.status, &rule->site, ROLE_PROMISED, bytes_of_string(why.message));
+    promise_end(rv, rule, cause);
+    cause_unref(cause);
 }

@@ -30,12 +30,8 @@ static void return_claim(struct serve *serve)
 
 static void let_go(struct serve *serve)
 {
-    struct publication *publication = serve->publication;
-    if (!publication)
-        return;
-    serve->publication = NULL;
-    LIST_REMOVE(serve, link_in_publication);
-    publication_release_if_unused(serve->rv, publication);
+    if (serve->publication)
+        publication_remove_holder(serve->rv, serve);
 }
 
 static void destroy(struct serve *serve)
@@ -44,12 +40,16 @@ static void destroy(struct serve *serve)
     if (serve->peer)
         ordered_remove(&serve->peer->serves, &serve->in_peer);
     let_go(serve);
-    verdict_unref(serve->verdict);
+    cause_unref(serve->cause);
     name_unref(rv, serve->name);
-    bookkeeping_refund(rv, &serve->charged);
+    bookkeeping_refund(serve->account, &serve->charged);
     free(serve->selection);
     bytes_free(&serve->outbound.target.scatter);
+    bytes_free(&serve->target.scatter);
+    free(serve->part);
     rv->counters->parked_requests--;
+    serve->account->parked_requests--;
+    account_unref(serve->account);
     free(serve);
 }
 
@@ -79,7 +79,7 @@ void serve_advance(struct serve *serve)
         let_go(serve);
     } else if (serve->state == SERVE_SETTLED) {
         if (serve->owes_settled)
-            send_settled(serve->peer, serve_id(serve), serve->outbound.posted,
+            send_settled(serve->peer, serve_id(serve), serve_posted(serve),
                          "it was sending the content", &serve->publication->site, ROLE_PUBLISHED);
         destroy(serve);
     }
@@ -88,6 +88,9 @@ void serve_advance(struct serve *serve)
 static void stop(struct serve *serve, enum serve_state state)
 {
     bool was_sending = serve->state == SERVE_MATCHED && serve->work == SERVE_WRITING;
+    if (serve->state == SERVE_MATCHED)
+        serve->peer->moving -= mode_moves_bytes(serve->options.mode);
+    serve->rv->abandoned_digests += serve->work == SERVE_DIGESTING && !serve->digest.is_abandoned;
     serve_unpark(serve);
     serve->state = state;
     serve->digest.is_abandoned = true;
@@ -96,27 +99,27 @@ static void stop(struct serve *serve, enum serve_state state)
     return_claim(serve);
 }
 
-void serve_fail(struct serve *serve, struct verdict *verdict)
+void serve_fail(struct serve *serve, struct cause *cause)
 {
-    serve->verdict = verdict_ref(verdict);
+    serve->cause = cause_ref(cause);
     stop(serve, SERVE_FAILED);
     serve_advance(serve);
 }
 
 void serve_fail_with(struct serve *serve, const struct error *error)
 {
-    struct verdict *verdict =
-        verdict_new(error->status, serve->publication ? &serve->publication->site : NULL,
-                    ROLE_PUBLISHED, bytes_of_string(error->message));
-    serve_fail(serve, verdict);
-    verdict_unref(verdict);
+    struct cause *cause =
+        cause_new(error->status, serve->publication ? &serve->publication->site : NULL,
+                  ROLE_PUBLISHED, bytes_of_string(error->message));
+    serve_fail(serve, cause);
+    cause_unref(cause);
 }
 
-void serve_revoke(struct serve *serve, struct verdict *verdict)
+void serve_revoke(struct serve *serve)
 {
     /* A mapping cannot be taken back, so the release waits for its end. */
-    if (serve->state == SERVE_MATCHED && serve->options.mode != MODE_MAP)
-        serve_fail(serve, verdict);
+    if (serve_catch_up(serve) && serve->state == SERVE_MATCHED && serve->options.mode != MODE_MAP)
+        serve_fail(serve, serve->publication->revocation);
 }
 
 static bool take_request(struct serve *serve, const struct wire_message *message,
@@ -126,21 +129,20 @@ static bool take_request(struct serve *serve, const struct wire_message *message
     serve->owes_error = true;
     serve->is_re_request = message->type == WIRE_TENSOR_RE_REQUEST;
     serve->expects_details = message->expects_details;
+    serve->index = (uint32_t)message->request_index;
+    serve->part_start = serve->is_re_request ? message->part_start : 0;
     serve->capacity = message->capacity;
     serve->offered.dtype = DTYPE_NONE;
     if (message->meta)
         memcpy(&serve->offered, message->meta, tensor_meta_size(message->meta));
 
-    struct wire_target *target = &serve->outbound.target;
+    struct wire_target *target = &serve->target;
     bytes_free(&target->scatter);
-    serve->outbound = (struct outbound){
-        .index = (uint32_t)message->request_index,
-        .target = {.remote_addr = message->target.remote_addr, .rkey = message->target.rkey},
-    };
+    *target = (struct wire_target){message->target.remote_addr, message->target.rkey, {0}};
     struct bytes scatter = message->target.scatter;
     if (scatter.size == 0)
         return true;
-    if (!bookkeeping_charge(serve->rv, &serve->charged, scatter.size, error))
+    if (!bookkeeping_charge(serve->account, &serve->charged, scatter.size, error))
         return false;
     target->scatter = bytes_copy(scatter);
     return target->scatter.size || error_no_memory(error);
@@ -159,33 +161,58 @@ static bool take_key(struct serve *serve, const struct wire_message *message, st
         return error_no_memory(error);
     if (!is_admitted || !message->selection)
         return is_admitted;
-    return bookkeeping_charge(rv, &serve->charged, range_list_footprint(message->selection),
-                              error) &&
+    return bookkeeping_charge(serve->account, &serve->charged,
+                              range_list_footprint(message->selection), error) &&
            (serve->selection = range_list_copy(message->selection, error));
 }
 
-static struct serve *serve_new(struct rv_peer *peer, const struct wire_message *message,
-                               struct error *error)
+struct serve *serve_new(struct rv_peer *peer, uint64_t id, struct bytes user)
 {
     struct rendezvous *rv = peer->rv;
-    if (!limit_check(rv->counters->parked_requests, rv->settings->limits.parked_requests,
-                     "parked_requests", error))
-        return NULL;
-    struct serve *serve = malloc(sizeof(*serve) + message->user.size + 1);
-    if (!serve) {
-        error_no_memory(error);
+    struct serve *serve = malloc(sizeof(*serve));
+    struct account *account = serve ? account_hold(rv, user) : NULL;
+    if (!account) {
+        free(serve);
         return NULL;
     }
     memset(serve, 0, offsetof(struct serve, offered.dims));
     serve->rv = rv;
     serve->peer = peer;
+    serve->account = account;
+    serve->epoch = peer->epoch;
     serve->since = now(rv);
+    ordered_insert(&peer->serves, &serve->in_peer, 0, id);
+    rv->counters->parked_requests++;
+    account->parked_requests++;
+    return serve;
+}
+
+static struct serve *accept_request(struct rv_peer *peer, const struct wire_message *message,
+                                    struct error *error)
+{
+    struct rendezvous *rv = peer->rv;
+    const struct limit_settings *limits = &rv->settings->limits;
+    const struct account *account = account_find(rv, message->user);
+    struct limit_use use = {"parked_requests", limits->parked_requests,
+                            rv->counters->parked_requests, account ? account->parked_requests : 0};
+    if (!share_check(limits, use, error))
+        return NULL;
+    struct serve *serve = serve_new(peer, message->number, message->user);
+    if (!serve) {
+        error_no_memory(error);
+        return NULL;
+    }
     serve->step = message->key.step;
     serve->options = message->options;
-    *(char *)mempcpy(serve->user, message->user.data, message->user.size) = '\0';
-    ordered_insert(&peer->serves, &serve->in_peer, 0, message->number);
-    rv->counters->parked_requests++;
     return serve;
+}
+
+static struct serve *find_serve(struct rv_peer *peer, uint64_t id)
+{
+    struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, id));
+    if (!serve || serve_catch_up(serve))
+        return serve;
+    return serve_in_peer(ordered_find(&peer->serves, 0, id));
 }
 
 /* For a request that there is no room even to remember. */
@@ -211,14 +238,18 @@ static bool request_is_in_order(const struct serve *serve, const struct wire_mes
         return false;
     if (!serve)
         return message->type == WIRE_TENSOR_REQUEST;
+    bool is_re_request = message->type == WIRE_TENSOR_RE_REQUEST;
     if (serve->state == SERVE_FAILED)
-        return serve->work != SERVE_WRITING;
-    return serve->state == SERVE_MATCHED && !serve->owes_answer && !serve->has_written;
+        return is_re_request || serve->work != SERVE_WRITING;
+    if (serve->state != SERVE_MATCHED || serve->owes_answer)
+        return false;
+    return !serve->has_written || (is_re_request && message->part_start == serve->part_end &&
+                                   serve->part_end < serve_content_bytes(serve));
 }
 
 void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
 {
-    struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, message->number));
+    struct serve *serve = find_serve(peer, message->number);
     if (!request_is_in_order(serve, message)) {
         peer_reset(peer, STATUS_INTERNAL, "it sent a %s that is malformed or out of order",
                    wire_type_name(message->type));
@@ -230,7 +261,7 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
 
     struct error error;
     bool is_new = !serve;
-    if (is_new && !(serve = serve_new(peer, message, &error))) {
+    if (is_new && !(serve = accept_request(peer, message, &error))) {
         turn_away(peer, message, &error);
         return;
     }
@@ -245,14 +276,14 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
 }
 
 /* What this side can tell about a request that its reader gives up. */
-static void take_stock(struct serve *serve, struct diagnosis *diagnosis)
+static void explain_wait(struct serve *serve, struct diagnosis *diagnosis)
 {
     if (serve->state == SERVE_PARKED) {
         diagnose(serve->rv, serve->name, serve->step, serve->options.newest, diagnosis);
     } else if (serve->state == SERVE_FAILED) {
-        error_set(&diagnosis->account, serve->verdict->status, "%s", serve->verdict->message);
-        diagnosis->site = &serve->verdict->site;
-        diagnosis->role = serve->verdict->role;
+        error_set(&diagnosis->account, serve->cause->status, "%s", serve->cause->message);
+        diagnosis->site = &serve->cause->site;
+        diagnosis->role = serve->cause->role;
     } else {
         error_set(&diagnosis->account, STATUS_OK, "it is published as %s, and the sender was %s",
                   tensor_meta_text(&serve->publication->meta).text, serve_phase(serve));
@@ -282,7 +313,7 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
         .transport = serve->peer->transport,
         .phase = serve_phase(serve),
         .waited = now(rv) - serve->since,
-        .reader = bytes_of_string(serve->user),
+        .reader = serve->account->name,
         .producer = bytes_of_string(producer ? producer->user : NULL),
         .reader_stack = reader_stack,
         .producer_stack = site_describe(rv, diagnosis->site, diagnosis->role, NULL),
@@ -294,18 +325,18 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
 static void settle_failure(struct serve *serve, const struct wire_message *message)
 {
     struct diagnosis diagnosis;
-    take_stock(serve, &diagnosis);
+    explain_wait(serve, &diagnosis);
     report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
     /* How much was posted is known only once the write has stopped. */
     serve->owes_settled = message->wants_answer && serve->work == SERVE_WRITING;
     if (message->wants_answer && !serve->owes_settled)
-        send_settled(serve->peer, serve_id(serve), serve->outbound.posted,
-                     diagnosis.account.message, diagnosis.site, diagnosis.role);
+        send_settled(serve->peer, serve_id(serve), serve_posted(serve), diagnosis.account.message,
+                     diagnosis.site, diagnosis.role);
 }
 
 void serve_on_settle(struct rv_peer *peer, const struct wire_message *message)
 {
-    struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, message->number));
+    struct serve *serve = find_serve(peer, message->number);
     if (!serve && message->wants_answer)
         send_settled(peer, message->number, 0, NULL, NULL, ROLE_PUBLISHED);
     if (!serve || serve->state == SERVE_SETTLED)
@@ -316,43 +347,41 @@ void serve_on_settle(struct rv_peer *peer, const struct wire_message *message)
     } else if (serve->has_claim) {
         serve->has_claim = false;
         publication_use_share(serve->rv, serve->publication, serve->options.mode != MODE_DECLINE,
-                              serve->user, peer->name);
+                              account_name(serve->account), peer->name);
     }
     stop(serve, SERVE_SETTLED);
     serve_advance(serve);
 }
 
-static struct serve *next_serve(struct serve *serve)
+static void lapse(struct serve *serve)
 {
-    return serve_in_peer(ordered_next(&serve->in_peer));
+    if (serve->state != SERVE_SETTLED) {
+        struct diagnosis diagnosis;
+        explain_wait(serve, &diagnosis);
+        report(serve, &diagnosis, STATUS_UNAVAILABLE, bytes_of_string(serve->peer->lapse_reason),
+               (struct bytes){0});
+        stop(serve, SERVE_SETTLED);
+    }
+    ordered_remove(&serve->peer->serves, &serve->in_peer);
+    serve->peer = NULL;
 }
 
-void serves_on_link_down(struct rv_peer *peer)
+bool serve_catch_up(struct serve *serve)
 {
-    for (struct serve *next = serve_in_peer(ordered_first(&peer->serves)), *serve;
-         (serve = next);) {
-        next = next_serve(serve);
-        serve->owes_answer = serve->owes_error = serve->owes_settled = serve->has_written = false;
-        serve->outbound.posted = 0;
-        if (serve->work == SERVE_WRITING)
-            serve->work = SERVE_IDLE;
-        if (serve->state == SERVE_PARKED)
-            stop(serve, SERVE_SETTLED);
-        serve_advance(serve);
-    }
-}
-
-void serves_lapse(struct rv_peer *peer, const char *why)
-{
-    for (struct serve *serve; (serve = serve_in_peer(ordered_first(&peer->serves)));) {
-        if (serve->state != SERVE_SETTLED) {
-            struct diagnosis diagnosis;
-            take_stock(serve, &diagnosis);
-            report(serve, &diagnosis, STATUS_UNAVAILABLE, bytes_of_string(why), (struct bytes){0});
-            stop(serve, SERVE_SETTLED);
-        }
-        ordered_remove(&peer->serves, &serve->in_peer);
-        serve->peer = NULL;
-        serve_advance(serve);
-    }
+    struct rv_peer *peer = serve->peer;
+    if (!peer || serve->epoch == peer->epoch)
+        return true;
+    bool has_lapsed = serve->epoch < peer->lapse_epoch;
+    serve->epoch = peer->epoch;
+    serve->owes_answer = serve->owes_error = serve->owes_settled = serve->has_written = false;
+    serve->outbound.posted = serve->posted_earlier = serve->part_end = 0;
+    if (serve->work == SERVE_WRITING)
+        serve->work = SERVE_IDLE;
+    if (serve->state == SERVE_PARKED)
+        stop(serve, SERVE_SETTLED);
+    if (has_lapsed)
+        lapse(serve);
+    bool lives = serve->state != SERVE_SETTLED;
+    serve_advance(serve);
+    return lives;
 }

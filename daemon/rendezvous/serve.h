@@ -22,10 +22,12 @@ struct serve {
     struct rendezvous *rv;
     struct rv_peer *peer; /* NULL if only a digest still holds the serve */
     struct ordered_node in_peer;
+    struct account *account; /* the reader's */
+    uint64_t epoch;          /* the peer's, when the serve last caught up with it */
     enum serve_state state;
     enum serve_work work;
     bool owes_answer;  /* the latest request on this link has had none */
-    bool owes_error;   /* the receiver may be waiting for bytes or word, and has no status yet */
+    bool owes_error;   /* the receiver may be waiting for content or an answer, and has no status */
     bool owes_settled; /* a cancel waits to hear how much was posted */
     bool has_written;  /* on this link */
     int64_t since;
@@ -38,20 +40,27 @@ struct serve {
     size_t charged;
 
     struct publication *publication;
+    const struct range_list *ranges;
     LIST_ENTRY(serve) link_in_publication;
     bool has_claim;
-    struct verdict *verdict;
+    struct cause *cause;
     bool has_digest;
     struct digest digest;
 
-    /* From the latest request. */
+    /* The latest write. A reader may ask for the content in parts, one after another. */
+    struct outbound outbound;
+    struct range_list *part; /* the selection of that part, or NULL */
+    uint64_t part_end;
+    uint64_t posted_earlier;
+
+    /* From the latest request, which may come before the last part's write has come back. */
     bool is_re_request;
     bool expects_details;
+    uint32_t index;
+    struct wire_target target;
+    uint64_t part_start;
     uint64_t capacity;
-    struct outbound outbound;
     struct tensor_meta offered; /* DTYPE_NONE for a cache miss */
-
-    char user[];
 };
 
 static inline struct serve *serve_in_peer(struct ordered_node *node)
@@ -64,26 +73,40 @@ static inline uint64_t serve_id(const struct serve *serve)
     return serve->in_peer.minor;
 }
 
+static inline uint64_t serve_posted(const struct serve *serve)
+{
+    return serve->posted_earlier + serve->outbound.posted;
+}
+
 /* serve.c: a serve's birth and end. */
+/* Makes one in SERVE_NEW, and checks no limit. NULL without memory. */
+struct serve *serve_new(struct rv_peer *peer, uint64_t id, struct bytes user);
 void serve_on_request(struct rv_peer *peer, const struct wire_message *message);
 void serve_on_settle(struct rv_peer *peer, const struct wire_message *message);
-void serve_fail(struct serve *serve, struct verdict *verdict);
+void serve_fail(struct serve *serve, struct cause *cause);
 void serve_fail_with(struct serve *serve, const struct error *error);
 /* Its publication is being taken away. */
-void serve_revoke(struct serve *serve, struct verdict *verdict);
+void serve_revoke(struct serve *serve);
 /* Does whatever its state now calls for, which may free it. */
 void serve_advance(struct serve *serve);
-void serves_on_link_down(struct rv_peer *peer);
-/* The reader is gone for good. */
-void serves_lapse(struct rv_peer *peer, const char *why);
+/* Takes in a lost link or a lapse that the peer's sweep has not brought to this serve yet. False if
+ * that has ended the serve, which may then be freed. */
+bool serve_catch_up(struct serve *serve);
 const char *serve_phase(const struct serve *serve);
 
 /* match.c: finding a serve's tensor. */
 void serve_match(struct serve *serve);
 void serve_unpark(struct serve *serve);
-/* Something changed at the key, so the requests that wait for it look again. */
-void serves_wake(struct name *name, int64_t step);
+void serve_hold(struct serve *serve, struct publication *publication, bool has_claim);
+/* Something changed at the key, so the requests that wait for it look again. `published` is the
+ * tensor that has just come, or NULL. */
+void serves_wake(struct rendezvous *rv, struct name *name, int64_t step,
+                 struct publication *published);
+/* The key failed at sequence number `birth`, for the requests that were waiting then. */
+void serves_fail_waiting(struct rendezvous *rv, struct name *name, int64_t step,
+                         struct cause *cause, uint64_t birth);
 
 /* answer.c: META_DATA_UPDATE, content and ERROR_STATUS. */
+uint64_t serve_content_bytes(const struct serve *serve);
 void serve_answer(struct serve *serve);
 void serve_send_error(struct serve *serve);

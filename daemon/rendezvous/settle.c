@@ -11,22 +11,25 @@
 
 static bool can_be_lazy(const struct receive *receive)
 {
-    return !receive->verdict && !peer_is_self(receive->peer) &&
-           receive->options.mode != MODE_DECLINE && receive->inbound.bytes < LAZY_CONFIRM_BYTES;
+    return !receive->cause && !peer_is_self(receive->peer) &&
+           receive->options.mode != MODE_DECLINE && receive->bytes < LAZY_CONFIRM_BYTES;
 }
 
 static void send_settle(struct receive *receive)
 {
     struct rv_peer *peer = receive->peer;
-    if (!peer->io)
+    if (!peer->io) {
+        TAILQ_INSERT_TAIL(&peer->unsent_settles, receive, link_in_settles);
         return;
+    }
+    TAILQ_INSERT_TAIL(&peer->settles, receive, link_in_settles);
     struct wire_message message = {.type = WIRE_SETTLE, .number = receive->id};
-    if (receive->verdict) {
-        message.code = (int32_t)receive->verdict->status;
+    if (receive->cause) {
+        message.code = (int32_t)receive->cause->status;
         message.wants_answer = receive->state == RECEIVE_ENDING && receive->attempt.has_asked &&
-                               !receive->attempt.knows_posted;
+                               !receive_is_behind(receive) && !receive->attempt.knows_posted;
         if (!receive->was_failed_by_sender)
-            message.text = bytes_of_string(receive->verdict->message);
+            message.text = bytes_of_string(receive->cause->message);
         message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
     }
     receive->settle_number = ++peer->settles_sent;
@@ -39,7 +42,6 @@ void receive_settle(struct receive *receive)
     if (!receive->peer || !receive->asked_boot)
         return;
     receive->owes_settle = true;
-    TAILQ_INSERT_TAIL(&receive->peer->settles, receive, link_in_settles);
     send_settle(receive);
 
     /* A peer that never acknowledges must not make them pile up. */
@@ -49,12 +51,26 @@ void receive_settle(struct receive *receive)
         settles_forget(peer, peer->settles_sent - kept);
 }
 
-void settles_resend(struct rv_peer *peer)
+void settles_on_link_down(struct rv_peer *peer)
 {
     peer->settles_sent = peer->settles_seen = peer->settles_acknowledged = 0;
-    struct receive *receive;
-    TAILQ_FOREACH (receive, &peer->settles, link_in_settles)
+    TAILQ_CONCAT(&peer->unsent_settles, &peer->settles, link_in_settles);
+    timer_clear(peer->rv, &peer->acknowledge_timer);
+}
+
+bool settles_resend_one(struct rv_peer *peer)
+{
+    struct receive *receive = TAILQ_FIRST(&peer->unsent_settles);
+    if (!receive || (!peer->io && !peer->is_forgotten))
+        return false;
+    TAILQ_REMOVE(&peer->unsent_settles, receive, link_in_settles);
+    if (peer->io) {
         send_settle(receive);
+    } else {
+        receive->owes_settle = false;
+        receive_free_if_unused(receive);
+    }
+    return true;
 }
 
 void settles_forget(struct rv_peer *peer, uint64_t number)

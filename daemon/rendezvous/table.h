@@ -29,11 +29,6 @@ struct name *name_next(struct name *name);
 struct name *name_previous(struct name *name);
 bool name_is_under(const struct name *name, const struct tensor_key *prefix);
 
-/* Calls `act`, which may end anything, for each name under the prefix, or all names for NULL. */
-typedef void name_action(struct rendezvous *rv, struct name *name, void *argument);
-void names_for_each(struct rendezvous *rv, const struct tensor_key *prefix, name_action *act,
-                    void *argument);
-
 static inline struct name *name_ref(struct name *name)
 {
     name->references++;
@@ -45,10 +40,22 @@ static inline struct tensor_key name_key(const struct name *name, int64_t step)
     return (struct tensor_key){name->space, name->text, step};
 }
 
+/* Whether limits.tensors has room for one more of this user's tensors or rules. */
+static inline bool table_check_room(const struct rendezvous *rv, const struct account *account,
+                                    struct error *error)
+{
+    const struct limit_settings *limits = &rv->settings->limits;
+    return share_check(
+        limits,
+        (struct limit_use){"tensors", limits->tensors, rv->counters->tensors, account->entries},
+        error);
+}
+
 struct publication {
     struct ordered_node node;
-    struct ordered_node in_caller;
+    struct ordered_node in_caller; /* by birth */
     struct name *name;
+    struct space_usage *usage;
     int64_t step;
     enum {
         PUBLICATION_WAITING, /* for the fully claimed one under its key to settle */
@@ -59,11 +66,16 @@ struct publication {
     uint64_t number;
     struct publication *successor;
     LIST_HEAD(, serve) holders;
+    LIST_HEAD(, serve) revoked_holders; /* those that have been told of `revocation` */
+    uint32_t holder_count;
+    uint32_t pins;            /* sweeps that need it to stay */
+    struct cause *revocation; /* why reads in flight must fail, or NULL */
 
     bool keep;
     bool was_read;
     uint32_t readers_left;
     uint32_t claims;
+    uint32_t keep_last;
     int64_t ttl;
     int64_t since;
     struct timer timer;
@@ -75,6 +87,8 @@ struct publication {
     bool has_checksum;
     uint64_t checksum;
     struct range_list *ranges;
+    struct range_list *old_ranges; /* from before its bytes were moved, while holders read them */
+    uint32_t old_range_holders;
     struct bytes user_data;
     size_t charged;
     struct tensor_meta meta;
@@ -83,6 +97,17 @@ struct publication {
 static inline struct publication *publication_of(struct ordered_node *node)
 {
     return ORDERED_OWNER(node, struct publication, node);
+}
+
+static inline struct publication *publication_in_caller(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct publication, in_caller);
+}
+
+/* Its place in the sequence of events. */
+static inline uint64_t publication_birth(const struct publication *publication)
+{
+    return publication->in_caller.minor;
 }
 
 static inline struct publication *publication_find(struct name *name, int64_t step)
@@ -95,6 +120,12 @@ static inline bool publication_has_free_share(const struct publication *publicat
     return publication->keep || publication->claims < publication->readers_left;
 }
 
+/* Makes one that is in no state yet, and checks no limit. It takes the ranges only on success. */
+struct publication *publication_new(struct rendezvous *rv, const struct call *call,
+                                    const struct publish_request *request, uint64_t birth);
+/* Sets its timer, whose meaning depends on its state. */
+void publication_set_timer(struct rendezvous *rv, struct publication *publication, int64_t time);
+
 void publication_renew(struct rendezvous *rv, struct publication *publication, int64_t ttl);
 
 /* The two ends of a claim. The claimant still holds the publication. */
@@ -102,15 +133,21 @@ void publication_use_share(struct rendezvous *rv, struct publication *publicatio
                            const char *user, const char *host);
 void publication_return_share(struct rendezvous *rv, struct publication *publication);
 
-/* Takes it out of the table for its owner, and fails the reads in flight with `verdict`. */
+/* Takes it out of the table for its owner, and fails the reads in flight with `cause`. */
 void publication_revoke(struct rendezvous *rv, struct publication *publication,
-                        enum release_reason reason, struct verdict *verdict);
+                        enum release_reason reason, struct cause *cause);
+
+/* Only takes it out of the table: a reader that has begun still gets it whole. */
+void publication_evict(struct rendezvous *rv, struct publication *publication);
 
 /* Its caller has gone. */
 void publication_orphan(struct rendezvous *rv, struct publication *publication);
 
-/* For a holder that has left the list. */
-void publication_release_if_unused(struct rendezvous *rv, struct publication *publication);
+/* A holder keeps it from being released, and reads the ranges that it had at that moment. */
+struct serve;
+void publication_add_holder(struct publication *publication, struct serve *serve);
+void publication_remove_holder(struct rendezvous *rv, struct serve *serve);
+void publication_unpin(struct rendezvous *rv, struct publication *publication);
 
 enum rule_kind {
     RULE_FAILURE, /* of one key; the others are for a prefix */
@@ -126,9 +163,11 @@ struct rule {
     struct ordered_node node;
     struct ordered_node in_caller; /* a promise, by its tag */
     struct name *name;
+    struct space_usage *usage;
     enum rule_kind kind;
+    uint64_t birth; /* of a broken promise: when it broke */
     struct site site;
-    struct verdict *verdict; /* NULL for a promise */
+    struct cause *cause; /* NULL for a promise */
     int64_t since;
     struct timer timer;
 };
@@ -136,6 +175,11 @@ struct rule {
 static inline struct rule *rule_of(struct ordered_node *node)
 {
     return ORDERED_OWNER(node, struct rule, node);
+}
+
+static inline struct rule *promise_in_caller(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct rule, in_caller);
 }
 
 struct rule_search {
@@ -147,14 +191,21 @@ struct rule_search {
 /* The most specific rule that covers the key. */
 struct rule *rule_find(struct rendezvous *rv, struct name *name, int64_t step,
                        struct rule_search search);
+/* Makes one with no cause and no timer, and checks no limit. NULL without memory. */
+struct rule *rule_new(struct rendezvous *rv, const struct site *site, const struct tensor_key *key,
+                      enum rule_kind kind, uint64_t tag);
+void rule_set_expiry(struct rendezvous *rv, struct rule *rule, int64_t time);
 void rule_free(struct rendezvous *rv, struct rule *rule);
 
-/* Keeps it for a NULL verdict. Otherwise its readers get the verdict. */
-void promise_end(struct rendezvous *rv, struct rule *promise, struct verdict *verdict);
+/* Keeps it for a NULL cause. Otherwise its readers get the cause. */
+void promise_end(struct rendezvous *rv, struct rule *promise, struct cause *cause);
+/* Breaks it if it is a promise whose caller has gone. */
+void promise_break_if_abandoned(struct rendezvous *rv, struct rule *rule);
 
-struct record {
+/* The record of a key that is gone. */
+struct gone_key {
     struct ordered_node node;
-    TAILQ_ENTRY(record) link;
+    TAILQ_ENTRY(gone_key) link;
     struct name *name;
     enum release_reason reason;
     int64_t time;
@@ -162,16 +213,18 @@ struct record {
     char user[];
 };
 
-static inline struct record *record_of(struct ordered_node *node)
+static inline struct gone_key *gone_key_of(struct ordered_node *node)
 {
-    return ORDERED_OWNER(node, struct record, node);
+    return ORDERED_OWNER(node, struct gone_key, node);
 }
 
 /* Without memory, nothing is remembered. */
 void history_add(struct rendezvous *rv, struct name *name, int64_t step, enum release_reason reason,
-                 const char *user, const char *host);
-void history_forget(struct rendezvous *rv, struct name *name);
-void history_trim(struct rendezvous *rv, size_t records);
+                 int64_t time, const char *user, const char *host);
+/* False if the name has no record left. */
+bool history_forget_one(struct rendezvous *rv, struct name *name);
+/* Forgets towards that size, but no more than `most` records. */
+void history_trim(struct rendezvous *rv, size_t records, size_t most);
 
 /* What this daemon knows about a key that it cannot serve. */
 struct diagnosis {

@@ -151,7 +151,7 @@ static void run_batch(struct rv_route *route, const struct tensor_meta *meta, in
     int64_t served = monotonic_now();
     for (size_t i = 0; i < sender.write_count; i++)
         rendezvous_on_content(reader.peer, sender.written[i], TENSOR_BYTES);
-    rendezvous_on_events_written(&reader.caller, 0);
+    rendezvous_on_events_written(reader.rv, &reader.caller, 0);
     sender.write_count = 0;
     deliver(&sender, &reader);
     sender.busy += served - asked;
@@ -164,6 +164,8 @@ static void start(struct side *side, uint64_t boot)
         .name = "node",
         .timeouts = {.receive = 60 * SECOND, .ttl = 3600 * SECOND, .history = 600 * SECOND},
         .limits = {.bookkeeping = GIB,
+                   .user_share = 90,
+                   .arriving = GIB,
                    .tensors = MIB,
                    .parked_requests = MIB,
                    .receives = MIB,
@@ -179,6 +181,7 @@ static void start(struct side *side, uint64_t boot)
         .send = send_message, .expose = expose, .write = start_write};
     side->caller = (struct caller){.references = 1, .user = "trainer"};
     side->rv = rendezvous_new(&io, side, boot, &settings, &side->counters);
+    side->caller.account = account_hold(side->rv, bytes_of_string(side->caller.user));
     side->peer = rendezvous_peer_new(side->rv, 3 - boot, "other");
     rendezvous_link_up(side->peer, &link_io, side, "none", 1);
 }

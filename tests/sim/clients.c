@@ -74,8 +74,8 @@ static void publish(struct host *host, int user)
         .user_data = {tensor->content, tensor->has_user_data},
         .checksum = XXH3_64bits(tensor->content, tensor->meta.bytes),
     };
-    request.dies_with_caller = one_in(6);
-    request.keep_last = one_in(10);
+    request.dies_with_caller = tensor->dies_with_caller = one_in(6);
+    request.keep_last = tensor->keeps_last = one_in(10);
     request.ttl = one_in(4) ? SECOND : 0;
     request.has_checksum = one_in(6);
     trace("%s publishes tensor %d as name %d step %" PRId64, host->name, tensor->serial,
@@ -128,6 +128,8 @@ static void receive(struct host *host, int user)
     request.expected = one_in(8) ? &expected : NULL;
     request.can_allocate = !one_in(4);
     request.fail_fast = one_in(10);
+    request.is_low_priority = one_in(4);
+    request.waits_for_peer = one_in(4);
     if (read->has_selection)
         request.selection = ranges_of((struct range){.length = 1, .count = 8, .stride = 2});
     read->latest_end = world.now + request.timeout + GRACE;
@@ -173,6 +175,14 @@ static void attend_to_a_read(void)
         client_finish(read, read->is_held && !one_in(3) ? STATUS_OK : STATUS_CANCELLED);
 }
 
+static void fail(struct host *host, int user, struct sim_key key, const struct call *call,
+                 const struct fail_request *failure)
+{
+    struct error error;
+    if (rendezvous_fail(host->rv, call, failure, &error))
+        oracle_on_removal(host, user, key, false, true);
+}
+
 static void disturb(struct host *host, int user)
 {
     struct sim_key key = choose_key();
@@ -182,13 +192,15 @@ static void disturb(struct host *host, int user)
     struct call call = call_of(host, user, key, PROMISE_TAGS + ++world.promise_count);
     struct fail_request failure = {STATUS_INTERNAL, bytes_of_string("broken"), SECOND, kind == 1};
     struct error error;
-    uint64_t count;
     trace("%s disturbs name %d step %" PRId64 " in way %" PRIu64, host->name, key.name, key.step,
           kind);
+    if (kind <= 3)
+        oracle_on_removal(host, user, key, kind == 3, kind >= 2);
     if (kind <= 1)
-        rendezvous_fail(host->rv, &call, &failure, &error);
+        fail(host, user, key, &call, &failure);
     else if (kind <= 3)
-        rendezvous_remove(host->rv, &call, kind == 2 ? REMOVE_KEY : REMOVE_PREFIX, &count, &error);
+        rendezvous_remove(host->rv, &call, kind == 2 ? REMOVE_KEY : REMOVE_PREFIX,
+                          oracle_on_removed, &error);
     else if (kind == 4)
         host_replace_caller(host, user);
     else if (kind == 5)

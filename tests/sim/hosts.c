@@ -71,10 +71,19 @@ bool host_write_event(struct host *host)
         for (struct read *read = world.reads; read < world.reads + world.read_count; read++)
             if (read->caller == caller && read->unwritten_at == caller->written)
                 oracle_on_confirmed(read);
-        rendezvous_on_events_written(&caller->caller, caller->written);
+        rendezvous_on_events_written(host->rv, &caller->caller, caller->written);
         return true;
     }
     return false;
+}
+
+bool host_run_slice(struct host *host)
+{
+    if (host->alarm > world.now)
+        return false;
+    host->alarm = INT64_MAX;
+    rendezvous_on_time(host->rv);
+    return true;
 }
 
 static struct bytes describe(const struct site *site, enum stack_role role, bool leaves_host)
@@ -114,6 +123,7 @@ static const struct rendezvous_io io = {
 
 static void free_caller(struct caller *caller)
 {
+    account_unref(caller->account);
     free(caller);
 }
 
@@ -125,6 +135,7 @@ static void end_caller(struct host *host, int user)
             read->caller = NULL;
             read->is_held = read->wants_buffer = false;
         }
+    oracle_on_caller_gone(host, user);
     rendezvous_caller_gone(host->rv, &caller->caller, "was killed");
     caller_unref(&caller->caller);
     host->callers[user] = NULL;
@@ -139,6 +150,9 @@ void host_replace_caller(struct host *host, int user)
         {.references = 1, .user = user_names[user], .process = "job", .destroy = free_caller},
         .host = host,
     };
+    while (!(host->callers[user]->caller.account =
+                 account_hold(host->rv, bytes_of_string(user_names[user]))))
+        continue;
 }
 
 static struct settings choose_settings(char *name)
@@ -156,6 +170,8 @@ static struct settings choose_settings(char *name)
                      .history = 30 * SECOND,
                      .grace = GRACE},
         .limits = {.bookkeeping = is_tight ? KIB : GIB,
+                   .user_share = 75,
+                   .arriving = one_in(2) ? 32ULL << below(3) : GIB,
                    .tensors = most,
                    .parked_requests = most,
                    .receives = most,
@@ -178,6 +194,8 @@ void host_start(struct host *host)
         continue;
     /* Request indexes wrap round early in the host's life, instead of after four billion. */
     host->rv->last_receive = WIRE_IMMEDIATE_ACK - below(16);
+    if (!one_in(4))
+        rendezvous_set_pace(host->rv, (struct pace){below(3), 1 + below(3)});
     for (int other = 0; other < HOSTS; other++) {
         while (!(host->routes[other] = rendezvous_route_new(host->rv, "route")))
             continue;
@@ -193,6 +211,7 @@ void host_start(struct host *host)
 void host_crash(struct host *host)
 {
     trace("%s crashes", host->name);
+    world.parts += host->counters.parts_requested;
     host->is_crashing = true;
     struct end *ends = world.ends[host->number];
     for (int other = 0; other < HOSTS; other++)
@@ -204,8 +223,10 @@ void host_crash(struct host *host)
         end_forget_peer(&ends[other]);
         rendezvous_route_free(host->routes[other]);
     }
+    rendezvous_finish_sweeps(host->rv);
     while (host_finish_digest(host))
         continue;
+    rendezvous_finish_sweeps(host->rv);
     REQUIRE(host->counters.bookkeeping_bytes == 0, "the books balance");
     rendezvous_free(host->rv);
 }
@@ -221,8 +242,7 @@ void advance_clock(int64_t duration)
         if (first->alarm > until)
             break;
         world.now = MAX(world.now, first->alarm);
-        first->alarm = INT64_MAX;
-        rendezvous_on_time(first->rv);
+        host_run_slice(first);
     }
     world.now = until;
 }

@@ -32,7 +32,8 @@ static bool step_machinery(void)
     size_t first = below(places);
     for (size_t i = first; i < first + places; i++)
         if (end_step(end_at(i)) || (i % HOSTS == 0 && host_finish_digest(end_at(i)->host)) ||
-            (i % HOSTS == 1 && host_write_event(end_at(i)->host)))
+            (i % HOSTS == 1 && host_write_event(end_at(i)->host)) ||
+            (i % HOSTS == 2 && host_run_slice(end_at(i)->host)))
             return true;
     return false;
 }
@@ -157,7 +158,7 @@ int main(int count, char **arguments)
     for (int status = 0; status < STATUS_COUNT; status++)
         if (world.outcomes[status])
             printf(" %s %" PRIu64, status_name(status), world.outcomes[status]);
-    printf("; link resets %" PRIu64 "\nsim: %" PRIu64 " passed, 0 failed\n", world.resets,
-           schedules);
+    printf("; link resets %" PRIu64 "; parts %" PRIu64 "\nsim: %" PRIu64 " passed, 0 failed\n",
+           world.resets, world.parts, schedules);
     return EXIT_SUCCESS;
 }

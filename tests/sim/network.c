@@ -38,9 +38,10 @@ static enum exposure expose(void *link, struct inbound *inbound, struct error *e
         error_no_memory(error);
         return EXPOSURE_FAILED;
     }
+    const struct range *range = &inbound->ranges->ranges[0];
     inbound->target.remote_addr =
-        (uint64_t)(CONTAINER_OF(inbound->ranges->ranges[0].memory, struct read, buffer) -
-                   world.reads);
+        (uint64_t)(CONTAINER_OF(range->memory, struct read, buffer) - world.reads);
+    inbound->target.rkey = (uint32_t)range->offset;
     if (!one_in(4))
         return EXPOSURE_READY;
     end->exposing[end->exposing_count++] = inbound;
@@ -171,6 +172,7 @@ static void garble(struct wire_message *message)
     message->has_checksum ^= one_in(4);
     message->wants_answer ^= one_in(4);
     message->code = one_in(4) ? (int32_t)below(20) - 1 : message->code;
+    message->part_start += one_in(6);
     message->posted = one_in(4) ? below(TENSOR_BYTES) : message->posted;
 }
 
@@ -182,6 +184,7 @@ static void deliver_message(struct end *end, struct bytes encoded)
     if (wire_decode(encoded, &message, &storage, &error)) {
         trace("%s gets %s for %" PRIu64 " from %s, code %d", end->host->name,
               wire_type_name(message.type), message.number, end->other->host->name, message.code);
+        message.sends_parts &= !one_in(8); /* as from release 0.1.0 */
         bool lies = world.has_liars && end != end->other && one_in(6);
         if (!lies || one_in(2))
             rendezvous_on_message(end->peer, &message);
@@ -235,6 +238,7 @@ static void post_chunk(struct end *end, struct writing *writing)
     }
     uint64_t left = outbound->bytes - outbound->posted;
     chunk.size = one_in(2) ? left : 1 + below(left);
+    chunk.offset += outbound->target.rkey;
     chunk.destination = &world.reads[outbound->target.remote_addr];
     struct range_walk source = {.layout = outbound->layout, .selection = outbound->selection};
     for (size_t i = 0; i < chunk.size; i++)

@@ -90,6 +90,9 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
         if (asks_for(read, tensor) && is_exactly(read, outcome, tensor))
             read->tensor = candidates++ ? NULL : tensor;
+    REQUIRE_IF_HONEST(!read->tensor || !read->tensor->gone_for_reads_from ||
+                          (size_t)(read - world.reads) + 1 < read->tensor->gone_for_reads_from,
+                      "a removal takes effect at once");
     REQUIRE_IF_HONEST(candidates,
                       "a success has exactly what was published, by someone it may read");
     read->is_held = takes_share(read) && (read->holds || read->options.mode == MODE_MAP);
@@ -109,6 +112,40 @@ void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *o
     REQUIRE(!tensor->is_answered, "a publish ends once");
     tensor->is_answered = true;
     tensor->number = outcome->publication;
+    for (struct tensor *other = world.tensors; other < tensors_end(); other++)
+        other->may_be_dropped |= tensor->keeps_last && other->host == tensor->host &&
+                                 other->key.name == tensor->key.name;
+}
+
+void oracle_on_removed(struct caller *caller, uint64_t tag, uint64_t count,
+                       const struct error *error)
+{
+    (void)caller;
+    REQUIRE(tag >= PROMISE_TAGS && !(count && error), "a removal that fails removes nothing");
+}
+
+static void doom(struct tensor *tensor, bool is_certain)
+{
+    tensor->may_be_dropped = true;
+    if (is_certain && tensor->number && !tensor->gone_for_reads_from)
+        tensor->gone_for_reads_from = world.read_count + 1;
+}
+
+void oracle_on_removal(const struct host *host, int user, struct sim_key key, bool at_all_steps,
+                       bool is_certain)
+{
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
+        if (tensor->host == host && tensor->key.is_shared == key.is_shared &&
+            (key.name == 2 || tensor->key.name == key.name) && tensor->user == user &&
+            (at_all_steps || tensor->key.step == key.step))
+            doom(tensor, is_certain);
+}
+
+void oracle_on_caller_gone(const struct host *host, int user)
+{
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
+        if (tensor->host == host && tensor->user == user && tensor->dies_with_caller)
+            doom(tensor, true);
 }
 
 void oracle_on_need_buffer(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
@@ -128,6 +165,8 @@ void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason
     struct tensor *tensor = &world.tensors[tag - 1];
     trace("tensor %d is released for reason %d", tensor->serial, reason);
     REQUIRE(tensor->number && !tensor->is_released, "a listed tensor is released once");
+    REQUIRE(reason != RELEASE_DROPPED || tensor->may_be_dropped,
+            "a removal spares what was published after it");
     REQUIRE(!is_being_written(tensor), "released memory is not read");
     for (size_t i = 0; i < tensor->host->digest_count; i++)
         REQUIRE(tensor->host->digests[i]->source.layout->ranges[0].memory != tensor->content,
@@ -148,6 +187,9 @@ void oracle_check_step(void)
     for (struct read *read = world.reads; read < reads_end(); read++)
         REQUIRE(read->has_ended || world.now <= read->latest_end,
                 "a receive ends by its deadline and grace");
+    for (struct host *host = world.hosts; host < world.hosts + HOSTS; host++)
+        REQUIRE(host->counters.arriving_bytes <= host->settings.limits.arriving,
+                "what may arrive at once is bounded");
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
         REQUIRE_IF_HONEST(tensor->keep || world.has_lapsed || tensor->confirmed <= tensor->readers,
                           "a share is used once unless its claim lapsed");

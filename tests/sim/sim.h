@@ -49,6 +49,10 @@ struct tensor {
     bool is_released;
     uint32_t confirmed;
     uint32_t perhaps_confirmed;
+    bool keeps_last;
+    bool dies_with_caller;
+    bool may_be_dropped;
+    size_t gone_for_reads_from; /* not 0: it was removed before read number this - 1 began */
 };
 
 struct read {
@@ -144,6 +148,7 @@ struct world {
     /* Over all schedules. */
     uint64_t outcomes[STATUS_COUNT];
     uint64_t resets;
+    uint64_t parts;
 };
 
 extern struct world world;
@@ -165,6 +170,8 @@ void host_replace_caller(struct host *host, int user);
 bool host_finish_digest(struct host *host);
 /* Writes the next event of some client. False if none waits. */
 bool host_write_event(struct host *host);
+/* Continues the sweeps, if any is due. */
+bool host_run_slice(struct host *host);
 void advance_clock(int64_t duration);
 /* Reads or writes a stream whose ranges lie in the simulation's own arrays. */
 uint8_t *byte_at(struct range_walk *walk, uint64_t position);
@@ -192,6 +199,12 @@ void oracle_on_need_buffer(struct caller *caller, uint64_t tag, const struct ten
                            uint64_t bytes);
 void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
                         bool is_snapshot);
+void oracle_on_removed(struct caller *caller, uint64_t tag, uint64_t count,
+                       const struct error *error);
+/* The user is about to remove its tensors at a key, or under name 2 at one step or at all. */
+void oracle_on_removal(const struct host *host, int user, struct sim_key key, bool at_all_steps,
+                       bool is_certain);
+void oracle_on_caller_gone(const struct host *host, int user);
 void oracle_on_confirmed(struct read *read);
 void oracle_check_step(void);
 /* With every link up and nothing on its way. */
