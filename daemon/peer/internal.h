@@ -144,7 +144,8 @@ struct link {
     uint64_t token;
     uint64_t their_token;
     uint64_t their_session;
-    struct lane_dial *lane_dials; /* NULL unless this end dials TCP lanes */
+    struct lane_dial *lane_dials;          /* NULL unless this end dials TCP lanes */
+    struct control_connection *early_lane; /* lane 0, if it came before the dialler's Accept */
     bool wants_bulk_lanes;
     bool has_asked_for_bulk;
 
@@ -296,6 +297,7 @@ void link_on_channel_failed(void *owner, const struct error *error);
 /* link_lanes.c */
 
 void link_dial_ordered_lane(struct link *link);
+void link_take_early_lane(struct link *link);
 void link_wants_bulk_lanes(void *owner);
 void link_cancel_lanes(struct link *link);
 

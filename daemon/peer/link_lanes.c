@@ -110,7 +110,38 @@ void link_cancel_lanes(struct link *link)
         dial_cancel(link->lane_dials[lane].dial);
     free(link->lane_dials);
     link->lane_dials = NULL;
+    connection_free(link->early_lane);
+    link->early_lane = NULL;
 }
+
+static void accept_lane(struct link *link, unsigned lane, struct control_connection *connection)
+{
+    Pb__Join join = PB__JOIN__INIT;
+    join.boot = link->peer->hello.boot;
+    join.link = link->token;
+    join.lane = lane;
+    connection_send(connection, &CONTROL_OF(JOIN, join, &join));
+    add_lane(link, lane, connection);
+}
+
+void link_take_early_lane(struct link *link)
+{
+    struct control_connection *connection = link->early_lane;
+    link->early_lane = NULL;
+    if (connection)
+        accept_lane(link, 0, connection);
+}
+
+static void on_early_lane_message(void *owner, const Pb__Control *message)
+{
+    (void)message;
+    struct error error;
+    error_set(&error, STATUS_INTERNAL, "it spoke on a lane whose join had no answer yet");
+    link_fail(owner, &error);
+}
+
+static const struct connection_events early_lane_events = {on_early_lane_message,
+                                                           link_on_channel_failed};
 
 bool link_on_join(struct peers *peers, struct control_connection *connection,
                   const Pb__Control *opening, struct error *error)
@@ -118,10 +149,17 @@ bool link_on_join(struct peers *peers, struct control_connection *connection,
     const Pb__Join *join = opening->join;
     struct peer *peer = peer_find(peers, join->boot);
     struct link *link = peer ? peer->link : NULL;
-    if (!link || link->token != join->link || link->is_dialler || link->terms.uses_rdma ||
-        link->state != (join->lane == 0 ? LINK_OPENING : LINK_UP))
+    bool is_ours = link && link->token && link->token == join->link && !link->is_dialler &&
+                   !link->terms.uses_rdma;
+    /* The dialler sends its Accept first, but on another connection, so the Join can overtake it.
+     */
+    if (is_ours && link->state == LINK_AGREEING && join->lane == 0 && !link->early_lane) {
+        link->early_lane = connection;
+        connection_hand_over(connection, &early_lane_events, link);
+        return true;
+    }
+    if (!is_ours || link->state != (join->lane == 0 ? LINK_OPENING : LINK_UP))
         return error_set(error, STATUS_UNAVAILABLE, "no link waits for that lane");
-    connection_send(connection, opening);
-    add_lane(link, join->lane, connection);
+    accept_lane(link, join->lane, connection);
     return true;
 }

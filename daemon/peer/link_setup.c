@@ -108,6 +108,8 @@ static void open_channel(struct link *link)
             rdma_failed(link, &error);
     } else if (link->is_dialler) {
         link_dial_ordered_lane(link);
+    } else {
+        link_take_early_lane(link);
     }
 }
 

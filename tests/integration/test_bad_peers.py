@@ -3,6 +3,7 @@
 import contextlib
 import re
 import resource
+import select
 import socket
 import struct
 
@@ -40,6 +41,19 @@ def knock():
 
 def sleeps(daemon):
     return int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", daemon.proc("status"))[1])
+
+
+def test_a_join_may_overtake_its_accept(victim, fake):
+    peer = fake(victim)
+    connection = peer.greet()
+    connection.hear("hello")
+    token = connection.hear("accept").link
+    lanes = {lane.process.stdout: lane for lane in (peer.join(token), peer.join(token))}
+    # Only one can wait, so the other's refusal shows that the daemon has read both.
+    lanes.pop(select.select(list(lanes), [], [], 60)[0][0]).hear("goodbye")
+    connection.say(accept={"session": 1, "link": 1})
+    assert lanes.popitem()[1].hear("join").link == token
+    victim.wait_for(links_made=1, links_lost=0)
 
 
 def test_a_hello_that_cannot_be_served_is_told_why(victim, fake):
