@@ -7,6 +7,7 @@
 #include "daemon/report/debug_store.h"
 #include "daemon/report/log.h"
 #include "daemon/report/reports.h"
+#include "daemon/upgrade/upgrade.h"
 #include "daemon/workers.h"
 
 #include <errno.h>
@@ -114,7 +115,21 @@ void daemon_stop(struct daemon *daemon)
     event_add(daemon->stop_poll, &interval);
 }
 
-static bool make_parts(struct daemon *daemon, int socket_fd, struct error *error)
+static bool start_upgrade(struct daemon *daemon, struct error *error)
+{
+    return daemon->upgrade
+               ? upgrade_start(daemon->upgrade, error)
+               : error_set(error, STATUS_UNIMPLEMENTED, "this daemon is not a process of its own");
+}
+
+void daemon_allow_upgrade(struct daemon *daemon, struct upgrade *upgrade)
+{
+    daemon->upgrade = upgrade;
+}
+
+/* `saved_peers` is empty unless this is an upgrade. */
+static bool make_parts(struct daemon *daemon, int socket_fd, struct bytes saved_peers,
+                       struct error *error)
 {
     struct context *context = &daemon->context;
     while (context->boot == 0)
@@ -130,7 +145,9 @@ static bool make_parts(struct daemon *daemon, int socket_fd, struct error *error
               workers_new(context->base, (unsigned)daemon->settings->workers, error)) ||
         !(daemon->reports = reports_new(context, error)) ||
         !(daemon->debug_store = debug_store_new(context, error)) ||
-        !(daemon->peers = peers_new(context, daemon->rv, error)))
+        !(daemon->peers = saved_peers.size
+                              ? peers_take_over(context, daemon->rv, saved_peers, error)
+                              : peers_new(context, daemon->rv, error)))
         return false;
 
     struct local_services services = {
@@ -140,14 +157,15 @@ static bool make_parts(struct daemon *daemon, int socket_fd, struct error *error
         .reports = daemon->reports,
         .debug_store = daemon->debug_store,
         .status = daemon_status,
+        .start_upgrade = start_upgrade,
         .daemon = daemon,
     };
     daemon->local = local_new(&services, socket_fd, error);
     return daemon->local != NULL;
 }
 
-struct daemon *daemon_new(struct event_base *base, struct settings *settings, int socket_fd,
-                          struct error *error)
+static struct daemon *allocate(struct event_base *base, struct settings *settings,
+                               struct error *error)
 {
     struct daemon *daemon = calloc(1, sizeof(*daemon));
     if (!daemon) {
@@ -157,11 +175,28 @@ struct daemon *daemon_new(struct event_base *base, struct settings *settings, in
     daemon->context.base = base;
     daemon->context.settings = daemon->settings = settings;
     daemon->start_time = monotonic_now();
-    if (!make_parts(daemon, socket_fd, error)) {
-        daemon_free(daemon);
-        return NULL;
-    }
     return daemon;
+}
+
+struct daemon *daemon_new(struct event_base *base, struct settings *settings, int socket_fd,
+                          struct error *error)
+{
+    struct daemon *daemon = allocate(base, settings, error);
+    if (daemon && make_parts(daemon, socket_fd, (struct bytes){0}, error))
+        return daemon;
+    daemon_free(daemon);
+    return NULL;
+}
+
+struct daemon *daemon_inherit(struct event_base *base, struct settings *settings, int socket_fd,
+                              const struct inheritance *inheritance, struct error *error)
+{
+    struct daemon *daemon = allocate(base, settings, error);
+    if (!daemon)
+        return NULL;
+    daemon->context.boot = inheritance->boot;
+    daemon->start_time = inheritance->start_time;
+    return make_parts(daemon, socket_fd, inheritance->peers, error) ? daemon : NULL;
 }
 
 struct context *daemon_context(struct daemon *daemon)

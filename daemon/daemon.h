@@ -7,6 +7,7 @@
 #include <jansson.h>
 
 struct daemon;
+struct upgrade;
 
 /* Starts serving when the loop runs. `settings` must outlive the daemon. `socket_fd` is a listening
  * Unix socket from systemd, or -1 to make one. */
@@ -17,6 +18,9 @@ struct daemon *daemon_new(struct event_base *base, struct settings *settings, in
 bool daemon_run(struct daemon *daemon);
 
 struct context *daemon_context(struct daemon *daemon);
+
+/* Lets clients ask for an upgrade. */
+void daemon_allow_upgrade(struct daemon *daemon, struct upgrade *upgrade);
 
 /* What `tensorctl status --json` prints, without "clients" and "users". docs/cli.md has the fields.
  */

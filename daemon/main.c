@@ -8,6 +8,8 @@
 #include "daemon/report/metrics.h"
 #include "daemon/socket_folder.h"
 #include "daemon/systemd.h"
+#include "daemon/upgrade/take_over.h"
+#include "daemon/upgrade/upgrade.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -23,6 +25,9 @@
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 struct process {
+    struct program program;
+    struct take_over *take_over; /* NULL unless this program replaces another */
+    struct upgrade upgrade;
     struct reload reload;
     struct settings *settings;
     struct event_base *base;
@@ -84,7 +89,9 @@ static bool make_loop(struct process *process, struct error *error)
         event_config_free(config);
     }
     bool ok = process->base;
+    sigemptyset(&process->upgrade.signals);
     for (size_t i = 0; ok && i < ARRAY_SIZE(handled_signals); i++) {
+        sigaddset(&process->upgrade.signals, handled_signals[i]);
         process->signals[i] = evsignal_new(process->base, handled_signals[i], on_signal, process);
         ok = process->signals[i] && event_add(process->signals[i], NULL) == 0;
     }
@@ -98,17 +105,28 @@ static json_t *describe(void *daemon)
 
 static bool start(struct process *process, int socket_fd, struct error *error)
 {
-    if (!make_loop(process, error) || !socket_folder_prepare(process->settings, error))
+    struct take_over *take_over = process->take_over;
+    bool is_check = take_over && take_over->is_check;
+    if (!make_loop(process, error) ||
+        (!is_check && !socket_folder_prepare(process->settings, error)))
         return false;
-    process->daemon = daemon_new(process->base, process->settings, socket_fd, error);
-    if (!process->daemon)
+    struct daemon *daemon = process->daemon =
+        take_over ? take_over_daemon(take_over, process->base, process->settings, error)
+                  : daemon_new(process->base, process->settings, socket_fd, error);
+    if (!daemon)
         return false;
-    process->reload.daemon = process->daemon;
+    int metrics_fd = take_over ? take_over->process->metrics_fd : -1;
     if (process->settings->metrics &&
         !(process->metrics =
-              metrics_new(daemon_context(process->daemon), -1, describe, process->daemon, error)))
+              metrics_new(daemon_context(daemon), metrics_fd, describe, daemon, error)))
         return false;
-    return systemd_start_heartbeat(daemon_context(process->daemon), &process->heartbeat, error);
+    process->reload.daemon = process->upgrade.daemon = daemon;
+    process->upgrade.program = &process->program;
+    process->upgrade.metrics_fd = process->metrics ? metrics_listener_fd(process->metrics) : -1;
+    daemon_allow_upgrade(daemon, &process->upgrade);
+    /* An upgrade blocks them until the new program has its handlers. */
+    pthread_sigmask(SIG_UNBLOCK, &process->upgrade.signals, NULL);
+    return systemd_start_heartbeat(daemon_context(daemon), &process->heartbeat, error);
 }
 
 static void announce(struct process *process)
@@ -121,6 +139,8 @@ static void announce(struct process *process)
              process->metrics ? metrics_address(process->metrics) : "");
     json_decref(status);
     systemd_notify_ready(daemon_context(process->daemon));
+    if (process->take_over)
+        take_over_announce(process->take_over, process->daemon, process->program.path);
 }
 
 static void tear_down(struct process *process)
@@ -148,26 +168,40 @@ static bool blames_the_settings(enum status status)
            status == STATUS_PERMISSION_DENIED;
 }
 
-static int serve(const struct config_source *source, struct settings *settings, int socket_fd)
+/* It exits without a teardown, which would end the connections of the daemon that asked. */
+__attribute__((noreturn)) static void check_take_over(struct process *process)
+{
+    struct error error;
+    log_configure(LEVEL_ERROR, FORMAT_TEXT);
+    bool is_good = start(process, -1, &error);
+    if (!is_good)
+        complain("", &error);
+    _exit(is_good ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+static int serve(struct process *process, int socket_fd)
 {
     signal(SIGPIPE, SIG_IGN);
     raise_soft_limit(RLIMIT_MEMLOCK);
     raise_soft_limit(RLIMIT_NOFILE);
-    log_configure(settings->log_level, settings->log_format);
-    config_log_ignored(settings);
+    log_configure(process->settings->log_level, process->settings->log_format);
+    config_log_ignored(process->settings);
 
-    struct process process = {.reload.source = source, .settings = settings};
     struct error error;
     int code = EXIT_SUCCESS;
-    if (start(&process, socket_fd, &error)) {
-        announce(&process);
-        if (!daemon_run(process.daemon))
+    if (start(process, socket_fd, &error)) {
+        announce(process);
+        if (!daemon_run(process->daemon))
             code = EXIT_FAILURE;
     } else {
         log_error("cannot start: %s", error.message);
         code = blames_the_settings(error.status) ? EXIT_USAGE : EXIT_FAILURE;
+        if (process->take_over) {
+            log_flush();
+            _exit(EXIT_FAILURE);
+        }
     }
-    tear_down(&process);
+    tear_down(process);
     log_flush();
     return code;
 }
@@ -199,7 +233,7 @@ static int check_key(const char *path)
     return is_good ? EXIT_SUCCESS : EXIT_USAGE;
 }
 
-static int run(const struct options *options)
+static int run(struct process *process, const struct options *options)
 {
     struct config_source source = options->source;
     struct settings settings;
@@ -208,15 +242,21 @@ static int run(const struct options *options)
     int socket_fd;
     bool ok = systemd_take_socket(&socket_fd, &given, &error);
     source.given_socket = socket_fd >= 0 ? given.text : NULL;
-    if (!ok || !config_load(&source, &settings, &error)) {
+    struct take_over *take_over = process->take_over;
+    if (!ok || !(take_over ? take_over_load_settings(take_over, &source, &settings, &error)
+                           : config_load(&source, &settings, &error))) {
         complain("", &error);
         return EXIT_USAGE;
     }
+    process->reload.source = &source;
+    process->settings = &settings;
     int code = EXIT_SUCCESS;
     if (options->action == ACTION_CHECK)
         check(&settings, options->quiet);
+    else if (take_over && take_over->is_check)
+        check_take_over(process);
     else
-        code = serve(&source, &settings, socket_fd);
+        code = serve(process, socket_fd);
     config_free(&settings);
     return code;
 }
@@ -224,6 +264,11 @@ static int run(const struct options *options)
 int main(int argc, char **argv)
 {
     fill_standard_descriptors();
+    struct take_over take_over;
+    struct process process = {0};
+    if (take_over_is_asked(&take_over, &argc, &argv))
+        process.take_over = &take_over;
+    program_init(&process.program, argv);
     struct options options;
     struct error error;
     int code = EXIT_SUCCESS;
@@ -239,9 +284,11 @@ int main(int argc, char **argv)
     } else if (options.action == ACTION_KEYS) {
         config_print_keys(stdout);
     } else {
-        code = run(&options);
+        code = run(&process, &options);
     }
     options_free(&options);
+    if (process.take_over)
+        take_over_free(&take_over);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         perror("tensord: cannot write the output");
         code = EXIT_FAILURE;

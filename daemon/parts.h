@@ -12,7 +12,8 @@ struct daemon {
     struct rendezvous *rv;
     struct peers *peers;
     struct local *local;
-    struct event *alarm; /* rendezvous's */
+    struct upgrade *upgrade; /* NULL unless the process has set it */
+    struct event *alarm;     /* rendezvous's */
 
     enum {
         DAEMON_RUNNING,
@@ -22,3 +23,14 @@ struct daemon {
     struct event *stop_poll;
     int64_t drain_end;
 };
+
+/* What a daemon keeps of the one that it replaces in an upgrade. */
+struct inheritance {
+    uint64_t boot;
+    int64_t start_time;
+    struct bytes peers;
+};
+
+/* As daemon_new, with no clients yet. On failure it frees nothing. */
+struct daemon *daemon_inherit(struct event_base *base, struct settings *settings, int socket_fd,
+                              const struct inheritance *inheritance, struct error *error);

@@ -25,15 +25,6 @@ static json_t *describe_transfers(const struct counters *counters)
     return object;
 }
 
-static uint64_t most_memory_of_a_user(struct rendezvous *rv)
-{
-    uint64_t most = 0;
-    struct account *account = account_at_or_after(rv, (struct bytes){0});
-    for (; account; account = account_next(account))
-        most = MAX(most, account->memory_bytes);
-    return most;
-}
-
 static json_t *describe_limits(const struct daemon *daemon)
 {
     const struct counters *used = &daemon->context.counters;
@@ -44,7 +35,7 @@ static json_t *describe_limits(const struct daemon *daemon)
         uint64_t limit;
     } rows[] = {
         {"memory", used->memory_bytes, limits->memory},
-        {"memory_per_user", most_memory_of_a_user(daemon->rv), limits->memory_per_user},
+        {"memory_per_user", accounts_total(daemon->rv).most_memory_bytes, limits->memory_per_user},
         {"regions", used->regions, limits->regions},
         {"descriptors", local_most_descriptors(daemon->local), limits->descriptors},
         {"tensors", used->tensors, limits->tensors},

@@ -375,6 +375,7 @@ struct client *client_new(struct local *local)
         .process = "a client",
         .stream = {.fd = -1, .context = local->services.context},
     };
+    client->caller.number = ++local->last_client_number;
     LIST_INSERT_HEAD(&local->all_clients, client, in_all);
     return client;
 }

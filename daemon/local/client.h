@@ -28,6 +28,8 @@ struct local {
     LIST_HEAD(, client) all_clients; /* with those that have gone */
     LIST_HEAD(, client_region) regions;
     LIST_HEAD(, pending_reply) pending_replies;
+    struct pending_reply *upgrade_request; /* or NULL */
+    uint64_t last_client_number;
     struct ordered_set logins; /* by uid */
 
     /* turns.c */

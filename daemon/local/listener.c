@@ -148,11 +148,27 @@ struct listener *listener_new(struct context *context, int inherited_fd,
         goto fail;
     }
     evconnlistener_set_error_cb(listener->socket, on_accept_failed);
+    /* An earlier program of this process made it. */
+    if (inherited_fd >= 0 && !context->settings->socket_is_given)
+        socket_path_set(&listener->path, context->settings->socket, error);
     return listener;
 
 fail:
     listener_free(listener);
     return NULL;
+}
+
+int listener_fd(const struct listener *listener)
+{
+    return evconnlistener_get_fd(listener->socket);
+}
+
+void listener_set_paused(struct listener *listener, bool is_paused)
+{
+    if (!listener)
+        return;
+    event_del(listener->resume);
+    (is_paused ? evconnlistener_disable : evconnlistener_enable)(listener->socket);
 }
 
 void listener_free(struct listener *listener)

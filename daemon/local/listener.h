@@ -13,5 +13,10 @@ typedef bool listener_accepted(void *argument, int fd);
 struct listener *listener_new(struct context *context, int inherited_fd,
                               listener_accepted *accepted, void *argument, struct error *error);
 
-/* Removes the file if it made one. Accepts NULL. */
+int listener_fd(const struct listener *listener);
+
+/* Clients that connect meanwhile wait in the socket's backlog. Accepts NULL. */
+void listener_set_paused(struct listener *listener, bool is_paused);
+
+/* Removes the file unless a socket unit made it. Accepts NULL. */
 void listener_free(struct listener *listener);

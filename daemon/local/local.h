@@ -20,6 +20,7 @@ struct local_services {
     struct reports *reports;
     struct debug_store *debug_store;
     json_t *(*status)(struct daemon *daemon); /* without "clients" and "users" */
+    bool (*start_upgrade)(struct daemon *daemon, struct error *error);
     struct daemon *daemon;
 };
 

@@ -84,3 +84,16 @@ void login_close(struct login *login, int fd)
     *closing = (struct close_job){{.job.run = run_close, .finish = finish_close}, fd};
     login_submit(&login->closes, &closing->job);
 }
+
+bool logins_visit_closes(struct ordered_set *all, bool (*visit)(void *argument, uid_t uid, int fd),
+                         void *argument)
+{
+    for (struct ordered_node *node = ordered_first(all); node; node = ordered_next(node)) {
+        struct job *job;
+        STAILQ_FOREACH (job, &ORDERED_OWNER(node, struct login, node)->closes.waiting, link)
+            if (!visit(argument, (uid_t)node->minor,
+                       CONTAINER_OF(job, struct close_job, job.job)->fd))
+                return false;
+    }
+    return true;
+}

@@ -37,3 +37,7 @@ void login_submit(struct login_queue *queue, struct login_job *job);
 /* Closes a descriptor that the user passed. That can block: it may be a lingering socket, a file on
  * a dead server, or the last hold on gigabytes. */
 void login_close(struct login *login, int fd);
+
+/* Visits the descriptors that wait for a worker. It stops, with false, when `visit` gives that. */
+bool logins_visit_closes(struct ordered_set *all, bool (*visit)(void *argument, uid_t uid, int fd),
+                         void *argument);

@@ -2,6 +2,7 @@
 #include "daemon/local/queries.h"
 
 #include "common/text.h"
+#include "daemon/local/saved.h"
 #include "daemon/peer/peers.h"
 #include "daemon/report/log.h"
 #include "daemon/report/reports.h"
@@ -150,17 +151,35 @@ static bool drain(struct client *client, const struct call *call, const Pb__Quer
                  starts ? "drains the daemon: publishes are refused" : "cancels the drain");
     counters->draining = starts;
 
-    uint64_t tensors = 0;
-    uint64_t bytes = 0;
-    struct account *account = account_at_or_after(client->local->services.rv, (struct bytes){0});
-    for (; account; account = account_next(account)) {
-        tensors += account->tensors;
-        bytes += account->tensor_bytes;
-    }
+    struct accounts_total left = accounts_total(client->local->services.rv);
     client_reply_json(client, call->tag,
-                      json_pack("{sb sI sI}", "draining", starts, "tensors", (json_int_t)tensors,
-                                "bytes", (json_int_t)bytes));
+                      json_pack("{sb sI sI}", "draining", starts, "tensors",
+                                (json_int_t)left.tensors, "bytes", (json_int_t)left.tensor_bytes));
     return true;
+}
+
+static bool upgrade(struct client *client, const struct call *call, const Pb__Query *query,
+                    struct error *error)
+{
+    struct local *local = client->local;
+    struct pending_reply *pending = check_operator(client, "upgrade the daemon", error)
+                                        ? pending_reply_new(client, call->tag, query, error)
+                                        : NULL;
+    if (!pending || !local->services.start_upgrade(local->services.daemon, error)) {
+        pending_reply_free(pending);
+        return false;
+    }
+    local->upgrade_request = pending;
+    return true;
+}
+
+void local_answer_upgrade(struct local *local, json_t *answer, const struct error *error)
+{
+    if (local->upgrade_request)
+        answer_later(local->upgrade_request, answer, error);
+    else
+        json_decref(answer);
+    local->upgrade_request = NULL;
 }
 
 bool client_query(struct client *client, const struct call *call, const Pb__Query *query,
@@ -173,7 +192,7 @@ bool client_query(struct client *client, const struct call *call, const Pb__Quer
         {"status", query_status}, {"waits", query_waits},       {"failures", list_failures},
         {"list", query_list},     {"list_all", query_list_all}, {"namespaces", query_namespaces},
         {"ping", ask_peer},       {"doctor", ask_peer},         {"clear_user", clear_user},
-        {"drain", drain},
+        {"drain", drain},         {"upgrade", upgrade},
     };
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++)
         if (is_word(query->topic, topics[i].topic))

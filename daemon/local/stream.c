@@ -138,6 +138,14 @@ bool stream_queue_frame(struct client_stream *stream, const ProtobufCMessage *me
     return body != NULL;
 }
 
+const struct memory *stream_departing_memory(const struct client_stream *stream, size_t index)
+{
+    const struct memory *memory;
+    memcpy(&memory, byte_queue_peek(&stream->departing).data + index * sizeof(void *),
+           sizeof(void *));
+    return memory;
+}
+
 static void drop_departing(struct client_stream *stream, size_t count)
 {
     struct memory *memory;
@@ -191,11 +199,8 @@ enum stream_flush stream_flush(struct client_stream *stream, int attachment)
             return FLUSH_LATER;
         int fds[DESCRIPTORS_PER_MESSAGE];
         size_t count = MIN(departing.size / sizeof(void *), ARRAY_SIZE(fds));
-        for (size_t i = 0; i < count; i++) {
-            const struct memory *memory;
-            memcpy(&memory, departing.data + i * sizeof(void *), sizeof(void *));
-            fds[i] = memory->fd;
-        }
+        for (size_t i = 0; i < count; i++)
+            fds[i] = stream_departing_memory(stream, i)->fd;
 
         /* One byte carries a batch, so that no frame can end before its descriptors are out. */
         struct bytes unsent = byte_queue_peek(output);

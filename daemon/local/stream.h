@@ -57,6 +57,9 @@ enum stream_flush {
 /* Sends `attachment` too unless it is -1, which only the first frame may need. */
 enum stream_flush stream_flush(struct client_stream *stream, int attachment);
 
+/* One of the memories in `departing`. */
+const struct memory *stream_departing_memory(const struct client_stream *stream, size_t index);
+
 /* Call it after filling the queues by other means. */
 void stream_recount(struct client_stream *stream);
 

@@ -40,6 +40,19 @@ struct account *account_next(struct account *account)
     return RB_NEXT(account_tree, NULL, account);
 }
 
+struct accounts_total accounts_total(struct rendezvous *rv)
+{
+    struct accounts_total total = {0};
+    struct account *account;
+    RB_FOREACH(account, account_tree, &rv->accounts)
+    {
+        total.tensors += account->tensors;
+        total.tensor_bytes += account->tensor_bytes;
+        total.most_memory_bytes = MAX(total.most_memory_bytes, account->memory_bytes);
+    }
+    return total;
+}
+
 struct account *account_hold(struct rendezvous *rv, struct bytes name)
 {
     struct account *account = account_find(rv, name);

@@ -73,6 +73,14 @@ struct account *account_find(struct rendezvous *rv, struct bytes name);
 struct account *account_at_or_after(struct rendezvous *rv, struct bytes name);
 struct account *account_next(struct account *account);
 
+/* Over all users. */
+struct accounts_total {
+    uint64_t tensors;
+    uint64_t tensor_bytes;
+    uint64_t most_memory_bytes; /* of any one */
+};
+struct accounts_total accounts_total(struct rendezvous *rv);
+
 /* Counts one more entry in the namespace. NULL without memory. */
 struct space_usage *usage_hold(struct account *account, struct bytes space);
 void usage_unref(struct account *account, struct space_usage *usage); /* accepts NULL */

@@ -8,6 +8,7 @@ struct account;
 struct caller {
     size_t references;
     struct account *account; /* its owner holds it; NULL only before the first call */
+    uint64_t number;         /* its owner's name for it in a saved state; not 0 */
     const char *user;
     const char *groups; /* separated by commas */
     const char *process;

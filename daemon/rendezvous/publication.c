@@ -323,7 +323,7 @@ static bool check_key_is_free(struct rendezvous *rv, const struct publication *w
 }
 
 struct publication *publication_new(struct rendezvous *rv, const struct call *call,
-                                    const struct publish_request *request, uint64_t birth)
+                                    const struct publish_request *request)
 {
     struct account *account = call->site.caller->account;
     struct publication *publication = malloc(sizeof(*publication) + request->user_data.size);
@@ -349,7 +349,7 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     publication->ttl = ttl_of(rv, request->ttl);
     publication->since = now(rv);
     publication->site = site_hold(call->site);
-    ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, birth);
+    ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, ++rv->sequence);
     publication->tag = call->tag;
     publication->dies_with_caller = request->dies_with_caller;
     publication->is_snapshot = request->is_snapshot;
@@ -367,8 +367,7 @@ bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
     struct call admitted = *call;
     bool is_valid = call_admit(rv->settings, call, false, &admitted.key, error) &&
                     check_request(rv, call->site.caller->account, request, error);
-    struct publication *publication =
-        is_valid ? publication_new(rv, &admitted, request, ++rv->sequence) : NULL;
+    struct publication *publication = is_valid ? publication_new(rv, &admitted, request) : NULL;
     if (!publication) {
         rv->io->free_ranges(request->ranges);
         return is_valid ? error_no_memory(error) : false;

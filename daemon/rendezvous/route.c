@@ -93,6 +93,12 @@ void route_proceed(struct rv_route *route)
     restart_sweep(route);
 }
 
+void route_proceed_later(struct rv_route *route)
+{
+    route->next_receive = TAILQ_FIRST(&route->receives);
+    sweep_queue(route->rv, &route->sweep);
+}
+
 void rendezvous_route_failed(struct rv_route *route, const struct error *why, enum give_up who)
 {
     bool is_unfinished = route->next_receive && route->last_to_give_up;

@@ -17,3 +17,4 @@ void route_set_trouble(struct rv_route *route, const struct error *why);
 
 /* Its peer has a link, so its receives may ask. */
 void route_proceed(struct rv_route *route);
+void route_proceed_later(struct rv_route *route);

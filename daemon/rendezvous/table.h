@@ -122,7 +122,7 @@ static inline bool publication_has_free_share(const struct publication *publicat
 
 /* Makes one that is in no state yet, and checks no limit. It takes the ranges only on success. */
 struct publication *publication_new(struct rendezvous *rv, const struct call *call,
-                                    const struct publish_request *request, uint64_t birth);
+                                    const struct publish_request *request);
 /* Sets its timer, whose meaning depends on its state. */
 void publication_set_timer(struct rendezvous *rv, struct publication *publication, int64_t time);
 
@@ -149,6 +149,7 @@ void publication_add_holder(struct publication *publication, struct serve *serve
 void publication_remove_holder(struct rendezvous *rv, struct serve *serve);
 void publication_unpin(struct rendezvous *rv, struct publication *publication);
 
+/* As SavedRule.Kind in proto/saved.proto. */
 enum rule_kind {
     RULE_FAILURE, /* of one key; the others are for a prefix */
     RULE_ABORT,

@@ -131,28 +131,36 @@ static void end_caller(struct host *host, int user)
 {
     struct sim_caller *caller = host->callers[user];
     for (struct read *read = world.reads; read < world.reads + world.read_count; read++)
-        if (read->caller == caller) {
+        if (read->caller == caller && !host->is_being_replaced) {
             read->caller = NULL;
             read->is_held = read->wants_buffer = false;
         }
-    oracle_on_caller_gone(host, user);
+    if (!host->is_being_replaced)
+        oracle_on_caller_gone(host, user);
     rendezvous_caller_gone(host->rv, &caller->caller, "was killed");
     caller_unref(&caller->caller);
     host->callers[user] = NULL;
+}
+
+/* A caller's number tells its user. */
+struct sim_caller *caller_new(struct host *host, uint64_t number)
+{
+    const char *user = user_names[number % USERS];
+    struct sim_caller *caller = sure_malloc(sizeof(*caller));
+    *caller = (struct sim_caller){
+        {.references = 1, .number = number, .user = user, .process = "job", .destroy = free_caller},
+        .host = host,
+    };
+    while (!(caller->caller.account = account_hold(host->rv, bytes_of_string(user))))
+        continue;
+    return caller;
 }
 
 void host_replace_caller(struct host *host, int user)
 {
     if (host->callers[user])
         end_caller(host, user);
-    host->callers[user] = sure_malloc(sizeof(struct sim_caller));
-    *host->callers[user] = (struct sim_caller){
-        {.references = 1, .user = user_names[user], .process = "job", .destroy = free_caller},
-        .host = host,
-    };
-    while (!(host->callers[user]->caller.account =
-                 account_hold(host->rv, bytes_of_string(user_names[user]))))
-        continue;
+    host->callers[user] = caller_new(host, ++world.last_identity * USERS + (uint64_t)user);
 }
 
 static struct settings choose_settings(char *name)
@@ -180,6 +188,20 @@ static struct settings choose_settings(char *name)
     };
 }
 
+void host_make_rendezvous(struct host *host)
+{
+    host->counters = (struct counters){0};
+    host->alarm = INT64_MAX;
+    while (!(host->rv = rendezvous_new(&io, host, host->boot, &host->settings, &host->counters)))
+        continue;
+    if (!one_in(4))
+        rendezvous_set_pace(host->rv, (struct pace){below(3), 1 + below(3)});
+    for (int other = 0; other < HOSTS; other++)
+        while (!(host->routes[other] =
+                     rendezvous_route_new(host->rv, (char[]){(char)('0' + other), 0})))
+            continue;
+}
+
 void host_start(struct host *host)
 {
     int number = (int)(host - world.hosts);
@@ -187,18 +209,11 @@ void host_start(struct host *host)
     snprintf(host->name, sizeof(host->name), "node%d", number % HOSTS);
     host->boot = ++world.last_identity;
     host->settings = choose_settings(host->name);
-    host->counters = (struct counters){0};
-    host->alarm = INT64_MAX;
     host->is_crashing = false;
-    while (!(host->rv = rendezvous_new(&io, host, host->boot, &host->settings, &host->counters)))
-        continue;
+    host_make_rendezvous(host);
     /* Request indexes wrap round early in the host's life, instead of after four billion. */
     host->rv->last_receive = WIRE_IMMEDIATE_ACK - below(16);
-    if (!one_in(4))
-        rendezvous_set_pace(host->rv, (struct pace){below(3), 1 + below(3)});
     for (int other = 0; other < HOSTS; other++) {
-        while (!(host->routes[other] = rendezvous_route_new(host->rv, "route")))
-            continue;
         world.ends[number][other].host = host;
         world.ends[number][other].other = &world.ends[other][number];
     }
@@ -207,20 +222,14 @@ void host_start(struct host *host)
     link_connect(&world.ends[number][number]);
 }
 
-/* The others see a crash. Inside it is an orderly stop, so that a leak shows. */
-void host_crash(struct host *host)
+void host_free_rendezvous(struct host *host)
 {
-    trace("%s crashes", host->name);
     world.parts += host->counters.parts_requested;
-    host->is_crashing = true;
-    struct end *ends = world.ends[host->number];
-    for (int other = 0; other < HOSTS; other++)
-        end_close(&ends[other]);
     for (int user = 0; user < USERS; user++)
         end_caller(host, user);
     rendezvous_empty(host->rv);
     for (int other = 0; other < HOSTS; other++) {
-        end_forget_peer(&ends[other]);
+        end_forget_peer(&world.ends[host->number][other]);
         rendezvous_route_free(host->routes[other]);
     }
     rendezvous_finish_sweeps(host->rv);
@@ -229,6 +238,16 @@ void host_crash(struct host *host)
     rendezvous_finish_sweeps(host->rv);
     REQUIRE(host->counters.bookkeeping_bytes == 0, "the books balance");
     rendezvous_free(host->rv);
+}
+
+/* The others see a crash. Inside it is an orderly stop, so that a leak shows. */
+void host_crash(struct host *host)
+{
+    trace("%s crashes", host->name);
+    host->is_crashing = true;
+    for (int other = 0; other < HOSTS; other++)
+        end_close(&world.ends[host->number][other]);
+    host_free_rendezvous(host);
 }
 
 void advance_clock(int64_t duration)

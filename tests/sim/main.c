@@ -42,10 +42,12 @@ static void cause_fault(void)
 {
     struct end *end = end_at(one_in(2) ? below(HOSTS) : below((size_t)HOSTS * HOSTS));
     end = one_in(2) ? end : end->other;
-    uint64_t kind = below(12);
+    uint64_t kind = below(15);
     if (kind == 0) {
         host_crash(end->host);
         host_start(end->host);
+    } else if (kind >= 12) {
+        host_upgrade(end->host);
     } else if (kind <= 3) {
         end->is_frozen = end->is_up;
     } else if (end == end->other) {
@@ -158,7 +160,8 @@ int main(int count, char **arguments)
     for (int status = 0; status < STATUS_COUNT; status++)
         if (world.outcomes[status])
             printf(" %s %" PRIu64, status_name(status), world.outcomes[status]);
-    printf("; link resets %" PRIu64 "; parts %" PRIu64 "\nsim: %" PRIu64 " passed, 0 failed\n",
-           world.resets, world.parts, schedules);
+    printf("; link resets %" PRIu64 "; parts %" PRIu64 "; upgrades %" PRIu64 "\nsim: %" PRIu64
+           " passed, 0 failed\n",
+           world.resets, world.parts, world.upgrades, schedules);
     return EXIT_SUCCESS;
 }

@@ -117,7 +117,7 @@ void end_forget_peer(struct end *end)
     if (end->is_up || !end->peer)
         return;
     trace("%s forgets %s", end->host->name, end->other->host->name);
-    world.has_lapsed = true;
+    world.has_lapsed |= !end->host->is_being_replaced;
     rendezvous_peer_free(end->peer);
     end->peer = NULL;
 }

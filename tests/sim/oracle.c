@@ -101,9 +101,15 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
         read->unwritten_at = ++read->caller->caller.events_end;
 }
 
+static bool is_unheard(struct caller *caller)
+{
+    return CONTAINER_OF(caller, struct sim_caller, caller)->host->is_being_replaced;
+}
+
 void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *outcome)
 {
-    (void)caller;
+    if (is_unheard(caller))
+        return;
     if (tag >= READ_TAG(world.reads)) {
         on_read_done(&world.reads[tag - READ_TAG(world.reads)], outcome);
         return;
@@ -160,8 +166,9 @@ void oracle_on_need_buffer(struct caller *caller, uint64_t tag, const struct ten
 void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
                         bool is_snapshot)
 {
-    (void)caller;
     (void)is_snapshot;
+    if (is_unheard(caller))
+        return;
     struct tensor *tensor = &world.tensors[tag - 1];
     trace("tensor %d is released for reason %d", tensor->serial, reason);
     REQUIRE(tensor->number && !tensor->is_released, "a listed tensor is released once");

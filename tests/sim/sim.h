@@ -84,6 +84,7 @@ struct host {
     struct rendezvous *rv;
     int64_t alarm;
     bool is_crashing;
+    bool is_being_replaced; /* what its old rendezvous says while it is freed does not count */
     struct sim_caller *callers[USERS];
     struct rv_route *routes[HOSTS];
     struct digest *digests[WORK_MAX];
@@ -149,6 +150,7 @@ struct world {
     uint64_t outcomes[STATUS_COUNT];
     uint64_t resets;
     uint64_t parts;
+    uint64_t upgrades;
 };
 
 extern struct world world;
@@ -166,6 +168,10 @@ __attribute__((noreturn)) void violated(const char *promise, const char *file, i
 /* hosts.c */
 void host_start(struct host *host);
 void host_crash(struct host *host);
+/* The parts of both that an upgrade uses. */
+void host_make_rendezvous(struct host *host);
+void host_free_rendezvous(struct host *host);
+struct sim_caller *caller_new(struct host *host, uint64_t number);
 void host_replace_caller(struct host *host, int user);
 bool host_finish_digest(struct host *host);
 /* Writes the next event of some client. False if none waits. */
@@ -175,6 +181,9 @@ bool host_run_slice(struct host *host);
 void advance_clock(int64_t duration);
 /* Reads or writes a stream whose ranges lie in the simulation's own arrays. */
 uint8_t *byte_at(struct range_walk *walk, uint64_t position);
+
+/* upgrade.c: saves the host's state, and goes on with a rendezvous restored from it. */
+void host_upgrade(struct host *host);
 
 /* network.c */
 void link_connect(struct end *end);
