@@ -229,10 +229,11 @@ json_t *session_query(struct session *session, const char *topic, const char *na
                                       .timeout_ns = session->settings.timeout),
                       &op, &failure) != TENSORD_OK) {
         adopt_failure(failure, error);
-        if (error->status == STATUS_UNIMPLEMENTED)
-            error_prefix(error,
-                         "the running tensord is too old for this; upgrade it, by restarting "
-                         "it from a newer package");
+        /* Release 0.1 says only this much. Later ones name the remedy themselves. */
+        if (strstr(error->message, "does not know the topic") &&
+            !strstr(error->message, ": upgrade"))
+            error_set(error, error->status,
+                      "the running tensord is too old for this: upgrade it, and restart it");
         return NULL;
     }
     json_error_t fault;

@@ -3,6 +3,8 @@
 #include "client/cli/output.h"
 #include "client/cli/session.h"
 
+#include <pwd.h>
+
 static const struct flag code_flag = {"code", "CODE", "the status, as RESOURCE_EXHAUSTED or 8", 0};
 static const struct flag message_flag = {"message", "TEXT", "what readers are told", 0};
 static const struct flag all_steps_flag = {"all-steps", NULL, "every step of the name", 0};
@@ -100,8 +102,14 @@ static bool clear_user(struct session *session, void *state, struct error *error
 {
     (void)state;
     const struct invocation *call = session->call;
-    json_t *answer = session_query(session, "clear_user", call->arguments[0],
-                                   flag_value(call, &user_flag), error);
+    const char *user = flag_value(call, &user_flag);
+    json_t *answer = session_query(session, "clear_user", call->arguments[0], user, error);
+    /* To the daemon, a mistyped name is just a user who has nothing. */
+    bool is_number = user[strspn(user, "0123456789")] == '\0';
+    if (answer && member_integer(answer, "removed") == 0 && !is_number && !getpwnam(user)) {
+        json_decref(answer);
+        return error_set(error, STATUS_NOT_FOUND, "there is no user \"%.100s\"", user);
+    }
     return session_show(session, answer, print_removed, error);
 }
 

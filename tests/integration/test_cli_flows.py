@@ -152,8 +152,8 @@ def test_a_stream_brings_shards_to_each_reader(tcp_pair, tmp_path, name):
     assert INDEX in contents(folder)
 
 
-def test_a_stream_is_larger_than_the_memory_limit(cluster):
-    a, b = cluster.pair({"limits.memory": "8M"})
+def test_a_stream_is_larger_than_the_memory_limit(local):
+    a, b = local.pair({"limits.memory": "8M"})
     sent = file_of({f"layer{n}": np.arange(n, n + 64 * KIB, dtype="i4") for n in range(48)})
     path = a.host.write(f"{a.folder}/model.safetensors", sent)
     assert_refused(a.ctl("put", "whole", path, check=False), 1, "RESOURCE_EXHAUSTED")
