@@ -4,6 +4,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness import Client
 from harness.checks import WAIT
 from harness.cluster import PATIENT
 
@@ -30,6 +31,11 @@ class Version:
     def daemon(self, cluster, settings=None, on=0, **options):
         """A daemon of this version. Its `client()` and `ctl()` are of this version too."""
         return cluster.daemon({**PATIENT, **(settings or {})}, on, build=self.build, **options)
+
+    def client_of(self, daemon):
+        """A client of this version, whatever the daemon's."""
+        daemon.clients.append(client := Client(daemon.host.with_build(self.build)))
+        return client.connect(daemon.socket)
 
     def compile(self, output, *arguments):
         """Builds on this version's header. LD_LIBRARY_PATH then chooses the library."""

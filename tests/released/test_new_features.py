@@ -1,0 +1,99 @@
+"""A new feature that meets an old end falls back, or fails and says what to upgrade."""
+
+import numpy as np
+import pytest
+from cli_helpers import (
+    SAMPLE,
+    assert_refused,
+    contents,
+    get_array,
+    listed,
+    put_array,
+    succeeded,
+    write_shards,
+)
+from harness import KIB, MIB, fails
+from harness.scenes import parked
+from versions import BOTH_WAYS
+
+
+@pytest.fixture
+def new_command_on_old_daemon(new, host, daemons):
+    def command(*arguments):
+        argv = [new.build / "tensorctl", "--socket", daemons["old"].socket, *arguments]
+        return host.run(argv, check=False)
+
+    return command
+
+
+def test_an_old_daemon_refuses_new_commands(daemons, new_command_on_old_daemon):
+    put_array(daemons["old"], "x", SAMPLE)
+    for line in [
+        "ls --all",
+        "namespaces",
+        "clear --user root",
+        "drain",
+        "drain --cancel",
+        "upgrade",
+        "get local x -o - --priority low",
+        "get local x -o - --wait-for-peer",
+        "get local x -o - --wait-for-peer --slice :1",
+        "get local x -o - --priority low --stream",
+    ]:
+        assert_refused(new_command_on_old_daemon(*line.split()), 1, "UNIMPLEMENTED", "upgrade")
+    assert listed(daemons["old"]) == [("x", 0)]
+
+
+def test_an_old_daemon_serves_what_the_library_does(daemons, new_command_on_old_daemon, tmp_path):
+    put_array(daemons["old"], "x", SAMPLE[:1])
+    put_array(daemons["new"], "x", SAMPLE[1:])
+    source = [f"local,{daemons['new'].address}", "x", "--dim", 0, "--slice", ":,1:"]
+    result = new_command_on_old_daemon("get", *source, "-o", tmp_path / "x.npy")
+    assert result.returncode == 0, result.stderr
+    assert np.array_equal(np.load(tmp_path / "x.npy"), SAMPLE[:, 1:])
+
+
+def test_an_old_peer_serves_a_low_priority_reader_that_waited_for_it(cluster, old, new):
+    source, destination = old.daemon(cluster), new.daemon(cluster, on=1)
+    source.stop()
+    flags = ["--wait-for-peer", "--priority", "low", "--timeout", "10m", "--format", "raw"]
+    reader = destination.start_ctl("get", source.address, "x", "-o", "-", *flags)
+    destination.wait_for(receives=1)
+    sent = np.arange(MIB, dtype="i4")
+    put_array(source.start(), "x", sent)
+    result = reader.finish(text=False)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == sent.tobytes()
+
+
+def test_old_clients_and_peers_ride_out_an_upgrade(cluster, old, new):
+    upgraded, peer = new.daemon(cluster), old.daemon(cluster, on=1)
+    old_client = old.client_of(upgraded)
+    loan = old_client.publish("lent", buffer=old_client.alloc(MIB, seed=2), lend=True)
+    outgoing = parked(peer, old_client, "theirs", seed=3)
+    incoming = parked(upgraded, peer.client(), "ours", seed=4)
+    upgraded.ctl("upgrade")
+
+    peer.client().receive(None, reference=loan.reference, seed=2)
+    assert loan.released() == "read"
+    peer.client().publish("theirs", 4 * KIB, seed=3)
+    old_client.publish("ours", 4 * KIB, seed=4)
+    outgoing.wait()
+    incoming.wait()
+
+
+def test_a_drain_refuses_an_old_client_and_serves_an_old_peer(old, daemons):
+    draining = daemons["new"]
+    put_array(draining, "x", SAMPLE)
+    assert draining.ctl("drain", "--timeout", "1ms", check=False).returncode == 1
+    with fails("UNAVAILABLE", "drain"):
+        old.client_of(draining).publish("y")
+    assert np.array_equal(get_array(daemons["old"], draining.address, "x"), SAMPLE)
+    succeeded(draining.start_ctl("drain"))
+
+
+@pytest.mark.parametrize("writer, reader", BOTH_WAYS)
+def test_shards_keep_their_layout_between_versions(daemons, tmp_path, writer, reader):
+    daemons[writer].ctl("put", "model", write_shards(tmp_path / "in"))
+    daemons[reader].ctl("get", daemons[writer].address, "model", "-o", tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tmp_path / "in")
