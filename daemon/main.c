@@ -174,7 +174,9 @@ __attribute__((noreturn)) static void check_take_over(struct process *process)
     struct error error;
     log_configure(LEVEL_ERROR, FORMAT_TEXT);
     bool is_good = start(process, -1, &error);
-    if (!is_good)
+    if (is_good)
+        fputs(TAKE_OVER_PROOF "\n", stderr);
+    else
         complain("", &error);
     _exit(is_good ? EXIT_SUCCESS : EXIT_FAILURE);
 }

@@ -22,6 +22,7 @@
 void program_init(struct program *program, char **argv)
 {
     *program = (struct program){.arguments = argv};
+    signal(SIGCHLD, SIG_DFL); /* if it was inherited as ignored, a check would leave no status */
     const char *given = (const char *)getauxval(AT_EXECFN);
     bool is_path = given && !strstr(given, "/dev/fd/") && !strstr(given, "/proc/self/fd/");
     if (!is_path) {
@@ -81,40 +82,49 @@ static bool ends_within(pid_t child, int64_t patience, int *status)
     return false;
 }
 
-/* The cause comes last, after any warnings. */
-static bool explain(const struct program *program, int output, int status, struct error *error)
+/* Only the end of the output counts: the cause or the proof comes after any warnings. */
+static bool judge(const struct program *program, int output, int status, const char *proof,
+                  struct error *error)
 {
-    char text[OUTPUT_SHOWN];
+    char text[OUTPUT_SHOWN + 1];
     off_t size = lseek(output, 0, SEEK_END);
-    ssize_t length = pread(output, text, sizeof(text), MAX(size - OUTPUT_SHOWN, 0));
-    while (length > 0 && text[length - 1] == '\n')
+    ssize_t got = pread(output, text, OUTPUT_SHOWN, MAX(size - OUTPUT_SHOWN, 0));
+    size_t length = (size_t)MAX(got, 0);
+    while (length && text[length - 1] == '\n')
         length--;
-    return error_set(error, STATUS_FAILED_PRECONDITION, "%s %s %d%s%.*s", program->path,
+    text[length] = '\0';
+    if (status == 0)
+        return strstr(text, proof) ||
+               error_set(error, STATUS_FAILED_PRECONDITION,
+                         "%s exited with 0, but did not say that it has read the state",
+                         program->path);
+    return error_set(error, STATUS_FAILED_PRECONDITION, "%s %s %d%s%s", program->path,
                      WIFEXITED(status) ? "exited with" : "was killed by signal",
-                     WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status),
-                     length > 0 ? ": " : "", (int)MAX(length, 0), text);
+                     WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status), length ? ": " : "",
+                     text);
 }
 
-static bool await_check(const struct program *program, pid_t child, int output, int64_t patience,
-                        struct error *error)
+static bool await_exit(const struct program *program, pid_t child, int64_t patience, int *status,
+                       struct error *error)
 {
-    int status;
-    if (ends_within(child, patience, &status))
-        return status == 0 || explain(program, output, status, error);
+    if (ends_within(child, patience, status))
+        return true;
     kill(child, SIGKILL);
-    ends_within(child, DYING_TIME, &status);
+    ends_within(child, DYING_TIME, status);
     return error_set(error, STATUS_DEADLINE_EXCEEDED, "%s did not finish within %s", program->path,
                      text_of_duration(patience).text);
 }
 
-bool program_check(const struct program *program, const char *flag, int64_t patience,
-                   struct error *error)
+bool program_check(const struct program *program, const char *flag, const char *proof,
+                   int64_t patience, struct error *error)
 {
     int output = memfd_create("tensord-check", MFD_CLOEXEC);
-    pid_t child;
+    pid_t child = 0;
+    int status = 0;
     int failure = output < 0 ? errno : spawn(program, flag, output, &child);
     bool is_good = failure ? error_set_errno(error, failure, "cannot run %s", program->path)
-                           : await_check(program, child, output, patience, error);
+                           : await_exit(program, child, patience, &status, error) &&
+                                 judge(program, output, status, proof, error);
     if (output >= 0)
         close(output);
     return is_good;

@@ -18,10 +18,10 @@ void program_init(struct program *program, char **argv);
 /* These can block. program_look notes which file is installed, and program_exec refuses another. */
 bool program_look(struct program *program, struct error *error);
 
-/* Runs it as a child, with `flag` before the arguments, and kills it after `patience`. Unless it
- * exits with 0, the error has what it printed. */
-bool program_check(const struct program *program, const char *flag, int64_t patience,
-                   struct error *error);
+/* Runs it as a child, with `flag` before the arguments, and kills it after `patience`. It must exit
+ * with 0, and have printed `proof` on stderr. Otherwise the error has what it printed. */
+bool program_check(const struct program *program, const char *flag, const char *proof,
+                   int64_t patience, struct error *error);
 
 /* Runs it in place of this process, with one more variable, "NAME=VALUE". Returns only false. */
 bool program_exec(const struct program *program, const char *variable, struct error *error);

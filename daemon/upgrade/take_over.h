@@ -13,6 +13,8 @@
  * flag, since a program that knows no upgrades refuses that, where it would ignore a variable. */
 #define TAKE_OVER_CHECK_FLAG "--check-upgrade="
 #define TAKE_OVER_VARIABLE "TENSORD_TAKE_OVER"
+/* What a check that has succeeded prints on stderr. A status of 0 alone could be any program's. */
+#define TAKE_OVER_PROOF "tensord: the saved state can be taken over"
 
 struct take_over {
     bool is_check;

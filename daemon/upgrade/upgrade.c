@@ -118,7 +118,7 @@ static void hand_over(struct upgrade *upgrade, struct error *error)
         int64_t patience =
             CHECK_PATIENCE + (int64_t)(file.size / CHECKED_BYTES_PER_SECOND) * SECOND;
         set_descriptor_flags(&kept, 0);
-        if (program_check(upgrade->program, flag, patience, error)) {
+        if (program_check(upgrade->program, flag, TAKE_OVER_PROOF, patience, error)) {
             log_flush();
             program_exec(upgrade->program, variable, error);
         } else {
@@ -167,7 +167,7 @@ static void check_settings(struct job *job)
     struct upgrade *upgrade = CONTAINER_OF(job, struct upgrade, job);
     upgrade->are_settings_good =
         program_look(upgrade->program, &upgrade->error) &&
-        (program_check(upgrade->program, "--check", CHECK_PATIENCE, &upgrade->error) ||
+        (program_check(upgrade->program, "--check", "", CHECK_PATIENCE, &upgrade->error) ||
          error_prefix(&upgrade->error, "the installed program cannot check the settings"));
 }
 
