@@ -11,7 +11,7 @@ python: $(PYTHON_FILES) $(addprefix $(PYTHON_PACKAGE)/,_native.abi3.so bin/tenso
 
 $(BUILD)/client/python/%.o: ALL_CPPFLAGS += -isystem $(PYTHON_INCLUDE) -fvisibility=hidden
 
-$(PYTHON_PACKAGE)/_native.abi3.so: $(call objects,$(call sources,client/python/native)) \
+$(PYTHON_PACKAGE)/_native.abi3.so: $(call objects,$(call sources,client/python/native client/files)) \
 		$(BUILD)/libclient.a $(BUILD)/libcommon.a
 	@mkdir -p $(@D)
 	@echo "LD $@"

@@ -4,7 +4,7 @@ Private daemons stand in for the hosts, and threads for the jobs on them.
 """
 
 import contextlib
-import subprocess
+import functools
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,45 +12,37 @@ from pathlib import Path
 import tensord
 import torch
 from model import Transformer, random_tokens
-from tensord.daemon import program
 
 READERS, WIDTH = 8, 128
 
 
-def tensorctl(daemon: tensord.Daemon, *arguments: str | Path) -> None:
-    subprocess.run([program("tensorctl"), "--socket", daemon.socket, *arguments], check=True)
-
-
-def save_checkpoint(daemon: tensord.Daemon, model: Transformer, path: Path) -> None:
+def save_checkpoint(td: tensord.Client, model: Transformer, path: Path) -> None:
     """What safetensors.torch.save_file would do."""
-    with daemon.connect() as td:
-        td.publish("to-disk", model.state_dict())
-    tensorctl(daemon, "get", "local", "to-disk", "-o", path)
+    td.receive(td.publish("to-disk", model.state_dict()), out=tensord.File(path))
 
 
-def load(daemon: tensord.Daemon, source: str, hosts: list[str]) -> object:
+def load(daemon: tensord.Daemon, model: Transformer, source: str, hosts: list[str]) -> None:
     """What the job on each host does."""
     with daemon.connect() as td:
-        return td.receive_broadcast(source, "checkpoint", hosts=hosts)
+        td.receive_broadcast(source, "checkpoint", hosts=hosts, out=model.state_dict())
 
 
 def main(stack: contextlib.ExitStack) -> None:
     source, *readers = (stack.enter_context(tensord.private_daemon()) for _ in range(1 + READERS))
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.safetensors")
     original = Transformer(WIDTH, seed=1)
-    save_checkpoint(source, original, path)
+    with source.connect() as td:
+        save_checkpoint(td, original, path)
+        td.publish("checkpoint", tensord.File(path), readers=READERS)
 
-    tensorctl(source, "put", "checkpoint", path, "--readers", str(READERS))
     hosts = [reader.address for reader in readers]
+    models = [Transformer(WIDTH, seed=2) for _ in readers]
     with ThreadPoolExecutor(READERS) as jobs:
-        states = list(jobs.map(lambda reader: load(reader, source.address, hosts), readers))
+        list(jobs.map(functools.partial(load, source=source.address, hosts=hosts), readers, models))
 
     tokens = random_tokens(0, 2, 16)
-    for state in states:
-        model = Transformer(WIDTH, seed=2)
-        model.load_state_dict(state)
-        assert torch.equal(model(tokens), original(tokens))
-    print(f"{len(states)} hosts give the same output as the original")
+    assert all(torch.equal(model(tokens), original(tokens)) for model in models)
+    print(f"{len(models)} hosts give the same output as the original")
 
     with source.connect() as td:
         counters = td.status()["counters"]

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -43,3 +45,27 @@ def sending(td, at_least, at_most):
     before = settled_count()
     yield
     assert at_least <= settled_count() - before <= at_most
+
+
+def published(td, prefix=""):
+    return [(key["name"], key["step"]) for key in td.ls(prefix) if key["state"] == "published"]
+
+
+@contextlib.contextmanager
+def frozen(daemon):
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
+class OnlyDLPack:
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+
+def free_storage(tensor):
+    """As FSDP does with a parameter that it does not need for now."""
+    getattr(tensor, "untyped_storage", tensor.storage)().resize_(0)
+    return tensor

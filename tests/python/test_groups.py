@@ -141,7 +141,7 @@ def test_a_failed_gather_consumes_no_shard(a, b, c):
 
 @pytest.mark.parametrize("newest", [False, True])
 def test_a_shard_that_goes_between_opening_and_reading(a, b, c, monkeypatch, newest):
-    plan = tensord._reading.Plan
+    plan = tensord._wanted.Wanted.plan
 
     def overtake(*arguments):
         monkeypatch.undo()
@@ -152,7 +152,7 @@ def test_a_shard_that_goes_between_opening_and_reading(a, b, c, monkeypatch, new
 
     for td in a, c:
         td.publish("x", numbers(1))
-    monkeypatch.setattr(tensord._reading, "Plan", overtake)
+    monkeypatch.setattr(tensord._wanted.Wanted, "plan", overtake)
     future = b.gather_async([a.address, c.address], "x", dim=0, newest=newest)
     if newest:
         assert future.result().tolist() == [0, 1, 0, 1]

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import tensord
-from support import PATIENCE, eventually, numbers, same
+from support import PATIENCE, OnlyDLPack, eventually, numbers, same
 
 LAYOUTS = {
     "transposed": lambda x: x.transpose(2, 0, 1),
@@ -83,11 +83,6 @@ def test_read_only_out_is_refused(a):
     for out in b"1234", np.frombuffer(b"1234", "u1"):
         with pytest.raises(tensord.InvalidArgumentError, match="read-only"):
             a.receive(ref, out=out)
-
-
-class OnlyDLPack:
-    def __init__(self, x):
-        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
 
 
 def test_buffers_and_dlpack(a, b):

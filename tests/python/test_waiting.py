@@ -1,13 +1,15 @@
 """Futures, asyncio, threads, signals and forks."""
 
 import asyncio
+import concurrent.futures
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensord
-from support import PATIENCE, await_parked, eventually, numbers, same
+from support import PATIENCE, await_parked, eventually, frozen, numbers, same
 
 
 def test_a_future_times_out_without_ending(a, b):
@@ -30,13 +32,85 @@ def test_futures_progress_while_nobody_waits(a, b):
     assert futures[0].result().shape == futures[1].result()["k"].shape == (5000,)
 
 
-@pytest.mark.parametrize("options", [{}, {"index": slice(1)}])
-def test_cancel_loses_nothing(a, b, options):
+@pytest.mark.parametrize("options", [{}, {"index": ...}])
+@pytest.mark.parametrize("is_published", [False, True])
+def test_cancel_loses_nothing(a, b, daemons, options, is_published):
+    """A frozen daemon that has been sent the tensor delivers it as the cancel comes."""
+    b.receive(a.publish("x", numbers(3), -1))  # the name is known, so no round trip comes first
     future = b.receive_async(a.address, "x", **options)
     await_parked(a)
-    assert future.cancel()
+    with frozen(daemons[1]):
+        if is_published:
+            a.publish("x", numbers(3))
+        assert future.cancel()
     assert isinstance(future.exception(), tensord.CancelledError) and future.cancelled()
-    assert same(b.receive(a.publish("x", numbers(3))), numbers(3))
+    if not is_published:
+        a.publish("x", numbers(3))
+    assert same(b.receive(a.address, "x", timeout=PATIENCE), numbers(3))
+
+
+def test_cancel_says_when_it_is_too_late(a, b):
+    future, x = b.receive_async(a.address, "x"), a.empty(3)
+    a.publish("x", x, lend=True).released.result(PATIENCE)
+    assert not future.cancel() and future.result().shape == (3,)
+
+
+@pytest.mark.parametrize(
+    "kind", [ValueError, asyncio.CancelledError, SystemExit, KeyboardInterrupt]
+)
+def test_a_callback_that_raises_stops_nothing(a, b, caplog, kind):
+    def fail(_):
+        raise kind
+
+    called = threading.Semaphore(0)
+    for step in range(2):
+        future = b.receive_async(a.address, "x", step)
+        future.add_done_callback(fail)
+        future.add_done_callback(lambda _: called.release())
+        a.publish("x", numbers(3), step)
+        assert called.acquire(timeout=PATIENCE)
+    assert caplog.text.count("a future's callback failed") == 2
+
+
+def test_a_callback_may_use_and_close_its_client(a, daemons):
+    td, got = daemons[1].connect(framework="numpy"), concurrent.futures.Future()
+
+    def go_on(first):
+        second = td.receive(a.address, "second")
+        td.close()
+        got.set_result((first.result(), second))
+
+    td.receive_async(a.address, "first").add_done_callback(go_on)
+    a.publish("first", numbers(1))
+    a.publish("second", numbers(2))
+    assert [len(each) for each in got.result(PATIENCE)] == [1, 2]
+
+
+def test_futures_work_in_concurrent_futures_wait(a, b):
+    futures = [b.receive_async(a.address, "x", step) for step in range(4)]
+    assert not concurrent.futures.wait(futures, 0.01).done
+    a.publish("x", numbers(2), 2)
+    assert concurrent.futures.wait(futures, PATIENCE, "FIRST_COMPLETED").done == {futures[2]}
+    a.fail("x", ValueError("no"), 1)
+    assert concurrent.futures.wait(futures, PATIENCE, "FIRST_EXCEPTION").done == set(futures[1:3])
+    futures[3].cancel()
+    a.publish("x", numbers(2), 0)
+    assert set(concurrent.futures.as_completed(futures, PATIENCE)) == set(futures)
+    assert same(futures[0].result(), numbers(2)) and futures[3].cancelled()
+
+
+def test_futures_work_in_asyncio_wait(a, b):
+    async def main():
+        futures = [b.receive_async(a.address, "x", step) for step in range(3)]
+        assert await asyncio.wait(futures, timeout=0.01) == (set(), set(futures))
+        threading.Timer(0.01, a.publish, ("x", numbers(2), 1)).start()
+        done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+        assert done == {futures[1]}
+        for step in 0, 2:
+            a.publish("x", numbers(2), step)
+        assert [len(await each) for each in asyncio.as_completed(futures)] == [2, 2, 2]
+
+    asyncio.run(main(), debug=True)  # which refuses calls into the loop from other threads
 
 
 def test_more_holds_requests_until_a_flush(a, b):
@@ -96,13 +170,27 @@ def test_close_ends_every_wait(a, daemons):
     td.close()
 
 
-def test_background_threads_end_with_their_clients(a, daemons):
-    before = set(threading.enumerate())
+def test_a_client_has_one_thread_which_ends_with_it(a, daemons):
+    before = set(os.listdir("/proc/self/task"))
     td = daemons[1].connect()
-    td.receive_async(a.publish("x", b"x")).result()
-    [thread] = set(threading.enumerate()) - before
+    td.receive_async(a.publish("x", b"x"), index=...).result()
+    [thread] = set(os.listdir("/proc/self/task")) - before
     del td
-    eventually(lambda: not thread.is_alive())
+    eventually(lambda: thread not in os.listdir("/proc/self/task"))
+
+
+def test_a_program_may_exit_while_callbacks_run(b, script):
+    job = script(
+        """
+        td = tensord.connect(sys.argv[1])
+        for _ in range(8):
+            td.stat_async("local", "x", timeout=0.01).add_done_callback(lambda _: time.sleep(0.02))
+        pending = td.receive_async("local", "never", out=td.empty(4), timeout=999)
+        time.sleep(0.05)
+        """,
+        b.socket,
+    )
+    assert job.wait(PATIENCE) == 0
 
 
 def test_ctrl_c_cancels_the_receive(a, b, script):

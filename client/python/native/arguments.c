@@ -1,105 +1,149 @@
+/* Named arguments. PyArg_ParseTupleAndKeywords would build a dict for every call, which costs more
+ * than the rest of a small publish's Python. */
 #include "client/python/native/native.h"
 
-void *scratch(struct arena *arena, size_t count, size_t size)
+/* The search starts after the last match, since callers name arguments in the table's order. */
+static const struct parameter *find_parameter(PyObject *name, const struct parameter *parameters,
+                                              size_t count, size_t *next)
 {
-    size_t bytes = MAX(count, 1) * size;
-    void *memory = arena_allocate(arena, bytes);
-    return memory ? memset(memory, 0, bytes) : PyErr_NoMemory();
+    const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+    for (size_t tried = 0; text && tried < count; tried++) {
+        const struct parameter *parameter = &parameters[*next];
+        *next = *next + 1 < count ? *next + 1 : 0;
+        if (parameter->name[0] == text[0] && strcmp(parameter->name, text) == 0)
+            return parameter;
+    }
+    PyErr_Format(PyExc_TypeError, "there is no argument %R", name);
+    return NULL;
 }
 
-bool parse_shape(PyObject *shape, struct arena *arena, const uint64_t **dims, uint32_t *rank)
+bool parse_named(PyObject *const *values, Py_ssize_t unnamed, PyObject *names,
+                 const struct parameter *parameters, size_t count)
 {
-    Py_ssize_t count = PyTuple_Size(shape);
-    uint64_t *sizes = count < 0 ? NULL : scratch(arena, count, sizeof(*sizes));
-    if (!sizes)
+    if (unnamed) {
+        PyErr_SetString(PyExc_TypeError, "every argument needs its name");
         return false;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        sizes[i] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(shape, i));
-        if (sizes[i] == UINT64_MAX && PyErr_Occurred())
+    }
+    Py_ssize_t given = names ? PyTuple_Size(names) : 0;
+    size_t next = 0;
+    for (Py_ssize_t i = 0; i < given; i++) {
+        const struct parameter *parameter =
+            find_parameter(PyTuple_GetItem(names, i), parameters, count, &next);
+        if (!parameter || !parameter->parse(parameter, values[i]))
             return false;
     }
-    *dims = sizes;
-    *rank = count;
     return true;
 }
 
-static bool parse_range(PyObject *tuple, struct tensord_range *range)
+bool as_object(const struct parameter *parameter, PyObject *value)
 {
-    unsigned long long address, length, count, stride;
-    const char *indexes;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(tuple, "KKKKz#", &address, &length, &count, &stride, &indexes, &size))
-        return false;
-    *range = (struct tensord_range){.base = (void *)(uintptr_t)address,
-                                    .length = length,
-                                    .count = count,
-                                    .stride = stride,
-                                    .indexes = (const void *)indexes};
+    if (value != Py_None)
+        *(PyObject **)parameter->target = value;
     return true;
 }
 
-bool parse_ranges(PyObject *list, struct arena *arena, const struct tensord_range **ranges,
-                  size_t *count)
+bool as_text(const struct parameter *parameter, PyObject *value)
 {
-    Py_ssize_t size = PyList_Size(list);
-    struct tensord_range *parsed = size < 0 ? NULL : scratch(arena, size, sizeof(*parsed));
-    if (!parsed)
-        return false;
-    for (Py_ssize_t i = 0; i < size; i++)
-        if (!parse_range(PyList_GetItem(list, i), &parsed[i]))
-            return false;
-    *ranges = parsed;
-    *count = size;
-    return true;
-}
-
-bool parse_box(PyObject *box, struct arena *arena, const struct tensord_slice **slices,
-               size_t *count)
-{
-    if (box == Py_None)
+    if (value == Py_None)
         return true;
-    Py_ssize_t size = PyTuple_Size(box);
-    struct tensord_slice *parsed = size < 0 ? NULL : scratch(arena, size, sizeof(*parsed));
-    if (!parsed)
+    if (!PyUnicode_Check(value)) {
+        PyErr_Format(PyExc_TypeError, "`%s` must be a string, not %R", parameter->name,
+                     Py_TYPE(value));
         return false;
-    for (Py_ssize_t i = 0; i < size; i++) {
-        unsigned long long start, stop;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(box, i), "KK", &start, &stop))
-            return false;
-        parsed[i] = (struct tensord_slice){.dim = i, .start = start, .stop = stop};
     }
-    *slices = parsed;
-    *count = size;
+    Py_ssize_t size;
+    const char *text = PyUnicode_AsUTF8AndSize(value, &size);
+    if (!text)
+        return false;
+    *(const char **)parameter->target = text;
+    return strlen(text) == (size_t)size ||
+           raise_invalid("`%s` cannot hold a null character", parameter->name);
+}
+
+bool as_path(const struct parameter *parameter, PyObject *value)
+{
+    return PyArg_Parse(value, "y", parameter->target);
+}
+
+bool as_bytes(const struct parameter *parameter, PyObject *value)
+{
+    return value == Py_None || PyArg_Parse(value, "s#", parameter->target, parameter->size);
+}
+
+bool as_flag(const struct parameter *parameter, PyObject *value)
+{
+    int truth = PyObject_IsTrue(value);
+    if (truth > 0)
+        *(uint64_t *)parameter->target |= parameter->flag;
+    return truth >= 0;
+}
+
+static bool is_word(PyObject *value, const char *word)
+{
+    return PyUnicode_Check(value) && PyUnicode_CompareWithASCIIString(value, word) == 0;
+}
+
+bool as_priority(const struct parameter *parameter, PyObject *value)
+{
+    if (is_word(value, "normal"))
+        return true;
+    *(uint64_t *)parameter->target |= TENSORD_LOW_PRIORITY;
+    return is_word(value, "low") ||
+           raise_invalid("`priority` is \"normal\" or \"low\", not %R", value);
+}
+
+static bool parse_integer(const struct parameter *parameter, PyObject *value, int64_t least,
+                          int64_t most, int64_t *number)
+{
+    int overflow;
+    *number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (*number == -1 && PyErr_Occurred())
+        return false;
+    return (!overflow && *number >= least && *number <= most) ||
+           raise_invalid("`%s` cannot be %S", parameter->name, value);
+}
+
+bool as_int64(const struct parameter *parameter, PyObject *value)
+{
+    return parse_integer(parameter, value, INT64_MIN, INT64_MAX, parameter->target);
+}
+
+bool as_uint32(const struct parameter *parameter, PyObject *value)
+{
+    int64_t number;
+    if (!parse_integer(parameter, value, (int64_t)parameter->least, UINT32_MAX, &number))
+        return false;
+    *(uint32_t *)parameter->target = number;
     return true;
 }
 
-static uint64_t contiguous_bytes(const struct view *view)
+bool as_uint64(const struct parameter *parameter, PyObject *value)
 {
-    uint64_t bits = tensord_dtype_bits(view->dtype);
-    for (uint32_t i = 0; i < view->rank; i++)
-        bits *= view->dims[i];
-    return (bits + 7) / 8;
+    return parse_integer(parameter, value, 0, INT64_MAX, parameter->target);
 }
 
-/* A group has thousands of these, so this does without PyArg_ParseTuple. */
-bool parse_view(PyObject *tuple, struct arena *arena, struct view *view)
+bool as_duration(const struct parameter *parameter, PyObject *value)
 {
-    PyObject *owner = PyTuple_GetItem(tuple, 3);
-    if (!owner)
+    if (value == Py_None)
+        return true;
+    double seconds = PyFloat_AsDouble(value);
+    if (seconds < 0 && PyErr_Occurred())
         return false;
-    PyObject *where = PyTuple_GetItem(tuple, 0);
-    *view = (struct view){.dtype = PyLong_AsUnsignedLongMask(PyTuple_GetItem(tuple, 1)),
-                          .staged = Py_IS_TYPE(owner, block_type)};
-    if (!parse_shape(PyTuple_GetItem(tuple, 2), arena, &view->dims, &view->rank))
-        return false;
-    if (PyLong_Check(where)) {
-        view->data = PyLong_AsVoidPtr(where);
-        view->bytes = contiguous_bytes(view);
-        return !PyErr_Occurred();
-    }
-    if (!parse_ranges(where, arena, &view->ranges, &view->range_count))
-        return false;
-    for (size_t i = 0; i < view->range_count; i++)
-        view->bytes += view->ranges[i].length * view->ranges[i].count;
+    if (!(seconds >= 0))
+        return raise_invalid("a duration cannot be %S seconds", value);
+    /* Never 0, which the library takes for its default. */
+    int64_t nanoseconds = (int64_t)MIN(seconds * (double)SECOND, (double)DURATION_MAX);
+    *(int64_t *)parameter->target = MAX(nanoseconds, 1);
     return true;
+}
+
+bool as_site(const struct parameter *parameter, PyObject *value)
+{
+    struct tensord_site *site = parameter->target;
+    if (!PyTuple_CheckExact(value) || PyTuple_Size(value) != 2)
+        return PyArg_Parse(value, "(IL);`site` comes from Archive.site", &site->table,
+                           &site->handle);
+    site->table = PyLong_AsUnsignedLongMask(PyTuple_GetItem(value, 0));
+    site->handle = PyErr_Occurred() ? 0 : PyLong_AsLongLong(PyTuple_GetItem(value, 1));
+    return !PyErr_Occurred();
 }

@@ -3,19 +3,7 @@
 
 #include "common/dtype.h"
 
-/* DLTensor, whose layout every version of DLPack keeps. A capsule's contents begin with one. */
-struct dl_tensor {
-    void *data;
-    int32_t device_type;
-    int32_t device_id;
-    int32_t rank;
-    uint8_t code;
-    uint8_t bits;
-    uint16_t lanes;
-    const int64_t *shape;
-    const int64_t *strides; /* in elements; NULL: row-major */
-    uint64_t byte_offset;
-};
+#include <dlpack/dlpack.h>
 
 PyObject *native_address(PyObject *module, PyObject *buffer)
 {
@@ -43,16 +31,17 @@ static PyObject *tuple_of(const int64_t *numbers, int32_t count)
 PyObject *native_dlpack(PyObject *module, PyObject *capsule)
 {
     (void)module;
-    const struct dl_tensor *tensor = PyCapsule_GetPointer(capsule, "dltensor");
-    if (!tensor)
+    const DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+    if (!managed)
         return NULL;
-    const struct dtype *type = dtype_by_dlpack(tensor->code, tensor->bits);
-    if (!type || tensor->lanes != 1)
+    const DLTensor *tensor = &managed->dl_tensor;
+    const struct dtype *type = dtype_by_dlpack(tensor->dtype.code, tensor->dtype.bits);
+    if (!type || tensor->dtype.lanes != 1)
         return PyErr_Format(PyExc_TypeError, "DLPack type %d of %d bits in %d lanes is unknown",
-                            tensor->code, tensor->bits, tensor->lanes);
+                            tensor->dtype.code, tensor->dtype.bits, tensor->dtype.lanes);
     return Py_BuildValue("KINN", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
-                         type->id, tuple_of(tensor->shape, tensor->rank),
-                         tensor->strides ? tuple_of(tensor->strides, tensor->rank)
+                         type->id, tuple_of(tensor->shape, tensor->ndim),
+                         tensor->strides ? tuple_of(tensor->strides, tensor->ndim)
                                          : Py_NewRef(Py_None));
 }
 

@@ -1,59 +1,64 @@
 #include "client/python/native/native.h"
 
-PyTypeObject *connection_type, *op_type, *block_type, *group_type;
+PyTypeObject *connection_type, *op_type, *block_type, *output_type;
 
-PyObject *handle_new(PyTypeObject *type, void *pointer)
-{
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self)
-        HANDLE(self)->any = pointer;
-    return self;
-}
-
-void handle_free(PyObject *self)
+void object_free(PyObject *self)
 {
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_Free(self);
     Py_DECREF(type);
 }
 
-PyObject *raise_error(tensord_error *error)
+/* Takes over `message`, which may be NULL after a failure. */
+static void raise_status(tensord_status status, PyObject *message, const char *report,
+                         const char *json)
 {
-    if (!error)
-        return PyErr_NoMemory();
-    PyObject *errors = PyImport_ImportModule("tensord.errors");
-    PyObject *exception = NULL;
-    if (errors)
-        exception = PyObject_CallMethod(errors, "from_library", "iyyy", tensord_error_status(error),
-                                        tensord_error_message(error), tensord_error_report(error),
-                                        tensord_error_json(error));
+    PyObject *errors = message ? PyImport_ImportModule("tensord.errors") : NULL;
+    PyObject *exception =
+        errors ? PyObject_CallMethod(errors, "from_library", "iOyy", status, message, report, json)
+               : NULL;
     if (exception)
         PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
     Py_XDECREF(exception);
     Py_XDECREF(errors);
+    Py_XDECREF(message);
+}
+
+PyObject *raise_error(tensord_error *error)
+{
+    if (!error)
+        return PyErr_NoMemory();
+    if (!PyErr_Occurred())
+        raise_status(tensord_error_status(error),
+                     PyUnicode_FromFormat("%s", tensord_error_message(error)),
+                     tensord_error_report(error), tensord_error_json(error));
     tensord_error_free(error);
     return NULL;
 }
 
-#define CONSTANT(name)        \
-    {                         \
-#name, TENSORD_##name \
-    }
+bool raise_invalid(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    raise_status(TENSORD_INVALID_ARGUMENT, PyUnicode_FromFormatV(format, arguments), "", "");
+    va_end(arguments);
+    return false;
+}
 
 static const struct {
     const char *name;
-    long value;
-} constants[] = {
-    CONSTANT(ASYNC),         CONSTANT(NOTIFY), CONSTANT(MORE),      CONSTANT(CHECKSUM),
-    CONSTANT(LEND),          CONSTANT(KEEP),   CONSTANT(HAND_OVER), CONSTANT(DEAD),
-    CONSTANT(GROUP),         CONSTANT(NEWEST), CONSTANT(NO_WAIT),   CONSTANT(FAIL_FAST),
-    CONSTANT(CONFIRM_LATER), CONSTANT(PREFIX), CONSTANT(ALL_STEPS), CONSTANT(READ),
-    CONSTANT(PEEK),          CONSTANT(STAT),   CONSTANT(DECLINE),   CONSTANT(RENEW),
-    CONSTANT(MAP),           CONSTANT(OPEN),
+    tensord_mode mode;
+} modes[] = {
+    {"READ", TENSORD_READ},   {"PEEK", TENSORD_PEEK}, {"DECLINE", TENSORD_DECLINE},
+    {"RENEW", TENSORD_RENEW}, {"MAP", TENSORD_MAP},   {"OPEN", TENSORD_OPEN},
 };
 
 static PyMethodDef functions[] = {
-    {"connect", native_connect, METH_VARARGS, NULL},
+    NAMED_METHOD("connect", native_connect),
+    NAMED_METHOD("open_output", native_open_output),
+    {"check_apart", native_check_apart, METH_O, NULL},
+    {"is_writable", native_is_writable, METH_O, NULL},
+    {"copy", native_copy, METH_VARARGS, NULL},
     {"stack_key", native_stack_key, METH_O, NULL},
     {"address", native_address, METH_O, NULL},
     {"dlpack", native_dlpack, METH_O, NULL},
@@ -75,13 +80,13 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 
 static bool add_contents(PyObject *module)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(constants); i++)
-        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
+    for (size_t i = 0; i < ARRAY_SIZE(modes); i++)
+        if (PyModule_AddIntConstant(module, modes[i].name, modes[i].mode) < 0)
             return false;
     return PyModule_AddStringConstant(module, "VERSION", tensord_version()) == 0 &&
            add_type(module, &connection_spec, &connection_type) &&
            add_type(module, &op_spec, &op_type) && add_type(module, &block_spec, &block_type) &&
-           add_type(module, &group_spec, &group_type);
+           add_type(module, &output_spec, &output_type);
 }
 
 PyMODINIT_FUNC PyInit__native(void);

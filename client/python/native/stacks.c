@@ -82,8 +82,7 @@ PyObject *connection_intern_stack(PyObject *self, PyObject *list)
         struct tensord_site site;
         tensord_error *error = NULL;
         tensord_status status;
-        WITHOUT_GIL(status =
-                        tensord_intern_stack(HANDLE(self)->client, frames, count, &site, &error));
+        WITHOUT_GIL(status = tensord_intern_stack(CLIENT(self), frames, count, &site, &error));
         result = status == TENSORD_OK ? Py_BuildValue("IL", site.table, site.handle)
                                       : raise_error(error);
     }

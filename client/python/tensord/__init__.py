@@ -8,6 +8,7 @@ with tensord.connect() as td:
 from . import _native
 from ._blocks import Blocks
 from ._dtypes import RawTensor
+from ._files import File
 from ._futures import Future
 from ._promise import Promise
 from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo
@@ -48,6 +49,7 @@ __all__ = [
     "DeadlineExceededError",
     "Error",
     "FailedPreconditionError",
+    "File",
     "Future",
     "Info",
     "InternalError",

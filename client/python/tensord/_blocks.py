@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Iterable
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._places import Copy, Host, Place, place_of
+from ._places import Copy, Host, Place
+from ._tensors import place_of
 from .errors import InvalidArgumentError, OutOfRangeError
 
 if TYPE_CHECKING:
@@ -25,9 +27,12 @@ class Blocks(Place):
 
     def __init__(self, buffers: Iterable[Any], numbers: Iterable[int]) -> None:
         self._tensors = list(buffers)
-        self._buffers = [place_of(buffer) for buffer in self._tensors]
         chosen = numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
         self._numbers = np.array(list(map(operator.index, chosen)), np.int64)
+        self._find_buffers(writable=False)
+
+    def _find_buffers(self, writable: bool) -> None:
+        self._buffers = [place_of(tensor, writable) for tensor in self._tensors]
         kinds = {(buffer.dtype, buffer.shape[1:], bool(buffer.shape)) for buffer in self._buffers}
         if len(kinds) != 1 or not self._buffers[0].shape:
             raise InvalidArgumentError("Blocks needs buffers of one dtype and block shape")
@@ -38,11 +43,31 @@ class Blocks(Place):
         if outside.size:
             raise OutOfRangeError(f"block {outside[0]} is outside a buffer of {count} blocks")
 
-    def check_writable(self) -> None:
-        if len(np.unique(self._numbers)) < len(self._numbers):
+    def refreshed(self, writable: bool) -> Blocks:
+        if writable and len(set(self._numbers.tolist())) < len(self._numbers):
             raise InvalidArgumentError("`out` names a block twice")
-        for tensor in self._tensors:
-            place_of(tensor, writable=True)
+        fresh = copy.copy(self)
+        fresh._find_buffers(writable)
+        return fresh
+
+    def tensors(self) -> list[Any]:
+        return self._tensors
+
+    def identity(self) -> object:
+        return self._numbers.tobytes(), *(buffer.identity() for buffer in self._buffers)
+
+    def bounds(self) -> list[tuple[int, int]] | None:
+        bounds = [buffer.bounds() for buffer in self._buffers]
+        return None if None in bounds else [span for each in bounds for span in each or ()]
+
+    def footprint(self) -> list[Range]:
+        inner = [(0, size) for size in self.shape[2:]]
+        return [
+            piece
+            for buffer in self._buffers
+            for number in self._numbers.tolist()
+            for piece in buffer.narrow(((number, number + 1), *inner)).footprint()
+        ]
 
     def view(self, shortest_run: int = 1) -> View | None:
         indexes = self._numbers.astype(np.uint32).tobytes()

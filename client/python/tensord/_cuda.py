@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _native
 from ._places import Copy, Host, Place
+from ._torch import check_storage, strided
 from .errors import InvalidArgumentError, ResourceExhaustedError
 
 if TYPE_CHECKING:
-    from ._native import Box
+    from ._native import Box, Range
 
 torch: Any = importlib.import_module("torch")
 
@@ -53,9 +54,18 @@ class Device(Place):
         self._tensor = tensor.detach()
         self._stream = torch.cuda.current_stream(tensor.device) if stream is None else stream
 
+    def _addresses(self) -> Host:
+        """Only to compare: CUDA's unified addressing keeps these apart from the host's."""
+        return strided(self._tensor, None)
+
     def identity(self) -> object:
-        tensor = self._tensor
-        return tensor.device, tensor.data_ptr(), self.dtype, self.shape, tensor.stride()
+        return self._addresses().identity()
+
+    def bounds(self) -> list[tuple[int, int]] | None:
+        return self._addresses().bounds()
+
+    def footprint(self) -> list[Range]:
+        return self._addresses().footprint()
 
     def view(self, shortest_run: int = 1) -> None:
         return None
@@ -87,6 +97,7 @@ class Device(Place):
         """Both sides as integers, since not every kernel knows float8."""
         if isinstance(staging.owner, _native.Block):
             _pin(staging.owner)
+        check_storage(self._tensor)  # which may have been resized during a receive
         host = torch.from_numpy(staging.array())
         return host, self._tensor.view(host.dtype)
 

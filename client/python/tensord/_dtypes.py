@@ -56,7 +56,8 @@ def number_of(dtype: Any) -> int:
         name = dtype.name if dtype.isnative else dtype.str
     if name not in _NUMBERS or BITS[_NUMBERS[name]] % 8:
         raise InvalidArgumentError(f"tensord has no element type for {dtype}")
-    KNOWN[dtype] = _NUMBERS[name]
+    if "qint" not in name and "quint" not in name:  # a quantised tensor is more than its bytes
+        KNOWN[dtype] = _NUMBERS[name]
     return _NUMBERS[name]
 
 
@@ -134,9 +135,12 @@ def wrap(framework: str, entry: Entry, buffer: Any, base: int) -> Any:
     return np.array(_native.decode_strings(bytes(data), math.prod(shape)), object).reshape(shape)
 
 
-def wrap_all(framework: str, entries: dict[str, Entry], buffer: Any, base: int) -> dict[str, Any]:
-    return {name: wrap(framework, entry, buffer, base) for name, entry in entries.items()}
-
-
-def aligned(size: int) -> int:
-    return (size + 63) & ~63
+def wrap_result(framework: str, op: _native.Op) -> Any:
+    """What a receive without a destination gave: a tensor, a dict of them, or None."""
+    entry = op.entry()
+    if entry is None:
+        return None
+    buffer, base = op.memory()
+    if not op.is_group():
+        return wrap(framework, entry, buffer, base)
+    return {name: wrap(framework, each, buffer, base) for name, each in op.contents().items()}

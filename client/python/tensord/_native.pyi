@@ -1,5 +1,6 @@
-"""libtensord's handles. Durations are nanoseconds; tensord.h says what each call does."""
+"""libtensord's handles. Durations are seconds; tensord.h says what each call does."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias, final
 
 Shape: TypeAlias = tuple[int, ...]
@@ -14,30 +15,18 @@ Range: TypeAlias = tuple[int, int, int, int, bytes | None]
 View: TypeAlias = tuple[int | list[Range], int, Shape, object]
 # dtype, shape, size in bytes, and offset in its group.
 Entry: TypeAlias = tuple[int, Shape, int, int]
-# A key of a group, which of it, and where that goes.
-Part: TypeAlias = tuple[str, Box | None, View]
+# A key, which of it, and where that goes: with None, into a new block.
+Part: TypeAlias = tuple[str, Box | None, View | None]
+# A peer and a name, or a reference.
+Source: TypeAlias = tuple[str | None, str | None, str | None]
+# A file's path, and if it is raw its dtype and perhaps its shape.
+Input: TypeAlias = tuple[bytes, int, Shape | None]
 # File, function, source, line, start, end, module class and module instance.
 Frame: TypeAlias = tuple[str, str, str, int, int, int, str | None, str | None]
 
 VERSION: str
-ASYNC: int
-NOTIFY: int
-MORE: int
-CHECKSUM: int
-LEND: int
-HAND_OVER: int
-KEEP: int
-DEAD: int
-GROUP: int
-NEWEST: int
-NO_WAIT: int
-FAIL_FAST: int
-CONFIRM_LATER: int
-PREFIX: int
-ALL_STEPS: int
 READ: int
 PEEK: int
-STAT: int
 DECLINE: int
 RENEW: int
 MAP: int
@@ -50,96 +39,207 @@ class Block:
     def region(self) -> Block: ...
 
 @final
-class Group:
-    def entries(self) -> dict[str, Entry]: ...
-    def metadata(self) -> bytes: ...
+class Output:
+    """A file that appears whole or not at all. It takes one result."""
 
 @final
 class Op:
-    """From `check` on, every method raises the operation's failure."""
+    """Waits run signal handlers, and say whether what they waited for has happened."""
 
-    def wait(self, timeout: int = ..., /) -> bool: ...
-    def wait_released(self, timeout: int = ..., /) -> bool: ...
+    # These two can only be set to True. They are no methods because Python may run a signal
+    # handler after any call, but not after an assignment.
+    confirmed: bool  # uses up a read's share, now or when the read succeeds
+    has_events: bool  # passes `tag` to the connection's `on_event`, for earlier events too
+    tag: int
+
+    def hold(self) -> bool:
+        """Takes `confirmed` back, and says whether there is a share that can be given back."""
+    def give_back(self) -> None:
+        """Leaves the share of a receive that has succeeded for another reader."""
+    def wait(self, *, timeout: float | None = None) -> bool: ...
+    def wait_released(self, *, timeout: float | None = None) -> bool: ...
     def done(self) -> bool: ...
     def release(self) -> int: ...
-    def id(self) -> int: ...
     def cancel(self) -> None: ...
-    def finish(
-        self, flags: int, site: Site, space: None, name: None, step: int, code: int, message: str, /
-    ) -> Op: ...
+    def finish(self, *, site: Site = ..., code: int = 0, message: str = "") -> Op: ...
+    def store(self, *, output: Output, name: str) -> None: ...
+
+    # Streams.
+    def wait_ready(self, *, size: int = 0) -> bool: ...
+    def write(self, *, key: str, view: View) -> None: ...
+    def read(self) -> Op | None: ...
+
+    # Each of these raises the operation's failure.
     def check(self) -> None: ...
     def entry(self) -> Entry | None: ...
     def details(self) -> tuple[int, bytes]: ...
     def count(self) -> int: ...
     def json(self) -> bytes: ...
     def reference(self) -> str | None: ...
-    def group(self) -> Group | None: ...
-    def memory(self) -> tuple[Any, int]: ...
+    def warning(self) -> str: ...
+    def is_group(self) -> bool: ...
+    def contents(self) -> dict[str, Entry]: ...
+    def group_metadata(self) -> bytes: ...
+    def memory(self) -> tuple[Any, int]:
+        """A buffer, and where in it the whole publication begins."""
+    def parts(self) -> dict[str, Entry]:
+        """The offsets of new tensors are in `block`."""
+    def block(self) -> Any: ...
 
 @final
 class Connection:
+    """Operations are only started. A read counts only once it is `confirmed`."""
+
     def publish(
         self,
-        flags: int,
-        site: Site,
-        space: str | None,
-        name: str,
-        step: int,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
         content: View | dict[str, View] | None,
-        readers: int,
-        keep_last: int,
-        ttl: int,
-        user_data: bytes | None,
-        group_metadata: bytes | None,
-        /,
+        file: Input | None = None,
+        readers: int = 1,
+        keep: bool = False,
+        keep_last: int = 0,
+        ttl: float | None = None,
+        lend: bool = False,
+        metadata: bytes | None = None,
+        group_metadata: str | None = None,
+        checksum: bool = False,
+        more: bool = False,
     ) -> Op: ...
     def receive(
         self,
-        flags: int,
-        site: Site,
-        space: str | None,
-        name: str | None,
-        step: int,
-        peer: str | None,
-        reference: str | None,
-        mode: int,
-        timeout: int,
-        out: View | None = ...,
-        selection: tuple[int, Shape, Box | None] | None = ...,
-        parts: tuple[Group, list[Part]] | None = ...,
-        ttl: int = ...,
-        /,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        source: str | None = None,  # a peer, or without `name` a reference
+        out: View | None = None,
+        mode: int = ...,
+        newest: bool = False,
+        no_wait: bool = False,
+        fail_fast: bool = False,
+        timeout: float | None = None,
+        checksum: bool = False,
+        priority: str = "normal",
+        wait_for_peer: bool = False,
+        more: bool = False,
+        ttl: float | None = None,
     ) -> Op: ...
+    def gather(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        mode: int = ...,
+        newest: bool = False,
+        no_wait: bool = False,
+        fail_fast: bool = False,
+        timeout: float | None = None,
+        checksum: bool = False,
+        priority: str = "normal",
+        wait_for_peer: bool = False,
+        sources: list[Source] | None = None,
+        joins: list[tuple[str | None, int]] | None = None,
+        opened: Op | None = None,
+        parts: list[Part] | None = None,
+    ) -> Op: ...
+    def receive_broadcast(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        source: str | None = None,  # a peer, or without `name` a reference
+        timeout: float | None = None,
+        checksum: bool = False,
+        priority: str = "normal",
+        wait_for_peer: bool = False,
+        hosts: list[str],
+        position: int = 0,
+        patience: float | None = None,
+        parts: list[Part] | None = None,
+    ) -> Op: ...
+    def publish_stream(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        window: int,
+        readers: int,
+        timeout: float | None = None,
+        checksum: bool,
+    ) -> Op: ...
+    def receive_stream(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        peer: str | None = None,
+        timeout: float | None = None,
+        checksum: bool = False,
+        priority: str = "normal",
+        wait_for_peer: bool = False,
+    ) -> Op: ...
+    def publish_file_stream(self, *, path: bytes, **as_for_publish_stream: Any) -> None: ...
+    def receive_file_stream(self, *, output: Output, **as_for_receive_stream: Any) -> None: ...
     def fail(
         self,
-        flags: int,
-        site: Site,
-        space: str | None,
-        name: str,
-        step: int,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
         code: int,
         message: str,
-        ttl: int,
-        /,
+        is_prefix: bool = False,
+        ttl: float | None = None,
     ) -> Op: ...
-    def remove(self, flags: int, site: Site, space: str | None, name: str, step: int, /) -> Op: ...
-    def promise(self, flags: int, site: Site, space: str | None, name: str, step: int, /) -> Op: ...
+    def remove(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+        is_prefix: bool = False,
+        all_steps: bool = False,
+    ) -> Op: ...
+    def promise(
+        self,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
+    ) -> Op: ...
     def query(
         self,
-        flags: int,
-        site: Site,
-        space: str | None,
-        name: str | None,
-        step: int,
+        *,
+        site: Site = ...,
+        namespace: str | None = None,
+        name: str | None = None,
+        step: int = 0,
         topic: str,
-        argument: str | None,
-        timeout: int,
-        /,
+        argument: str | None = None,
+        timeout: float | None = None,
     ) -> Op: ...
     def alloc(self, size: int, /) -> Block: ...
+    def is_shared(self, address: int, size: int, /) -> bool: ...
+    def is_writable(self, address: int, /) -> bool:
+        """The module's function, but with no system call for this client's shared memory."""
     def intern_stack(self, frames: list[Frame], /) -> Site: ...
     def add_archive(self, archive: bytes, /) -> int: ...
-    def poll(self, timeout: int, /) -> list[int]: ...
     def daemon(self) -> tuple[str, str, str, str]: ...
     def memory(self) -> tuple[int, int, int, int]: ...
     def flush(self) -> None: ...
@@ -147,8 +247,20 @@ class Connection:
     def close(self) -> None: ...
 
 def connect(
-    socket: str | None, process: str | None, space: str | None, timeout: int, idle_bytes: int, /
-) -> Connection: ...
+    *,
+    socket: str | None,
+    process: str | None,
+    namespace: str | None,
+    timeout: float | None,
+    idle_bytes: int,
+    on_event: Callable[[int], None],
+) -> Connection:
+    """`on_event` runs on the library's progress thread."""
+
+def open_output(*, path: bytes, format: int) -> Output: ...
+def check_apart(ranges: list[Range], /) -> None: ...
+def is_writable(address: int, /) -> bool: ...
+def copy(to: int, source: int, size: int, /) -> None: ...
 def stack_key(module_call: object, /) -> bytes: ...
 def address(buffer: object, /) -> int: ...
 def dlpack(capsule: object, /) -> tuple[int, int, Shape, Shape | None]: ...

@@ -1,7 +1,7 @@
-"""Where a caller's tensor lies, in the terms of the library: an address, or a list of ranges.
+"""Places: where a caller's tensor lies, whichever framework it belongs to.
 
-`plain` is the fast path, for a contiguous tensor in host memory. `place_of` handles all the rest.
-What cannot be said in ranges is staged: copied through a block of shared memory.
+The library takes a view: an address, or a list of ranges. A place that has no view, such as GPU
+memory or a transposed tensor, is staged: copied through a block of shared memory.
 """
 
 from __future__ import annotations
@@ -10,15 +10,14 @@ import abc
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 
 from . import _dtypes, _native
-from ._dtypes import BITS, KNOWN, RawTensor
+from ._dtypes import BITS
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -27,28 +26,6 @@ if TYPE_CHECKING:
 _RANGES_MAX = 1 << 16
 _PIECES_MAX = 1 << 22
 _RUN_MIN = 64  # a destination of shorter runs is faster through a copy
-_DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
-
-_COMPLEX = {number for number, name in _dtypes.NAMES.items() if name.startswith("complex")}
-
-_torch_types: set[type] = set()
-
-
-def plain(tensor: Any, writable: bool = False) -> View | None:
-    kind = type(tensor)
-    if kind in _torch_types:
-        dtype = KNOWN.get(tensor.dtype)
-        try:
-            if dtype and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-                if dtype not in _COMPLEX or not tensor.is_conj():
-                    return tensor.data_ptr(), dtype, tensor.shape, tensor
-        except RuntimeError:
-            pass  # it is sparse or the like, and place_of says so
-    elif kind is np.ndarray:
-        dtype, flags = KNOWN.get(tensor.dtype), tensor.flags
-        if dtype and flags.c_contiguous and (flags.writeable or not writable):
-            return _native.address(tensor), dtype, tensor.shape, tensor
-    return None
 
 
 class Copy(Protocol):
@@ -66,6 +43,18 @@ class Place(abc.ABC):
         """None if it has to be staged."""
 
     @abc.abstractmethod
+    def identity(self) -> object:
+        """Equal for places that are the same elements in the same order, as tied weights are."""
+
+    @abc.abstractmethod
+    def bounds(self) -> list[tuple[int, int]] | None:
+        """Spans of addresses that cover it, or None if two elements in one span might overlap."""
+
+    @abc.abstractmethod
+    def footprint(self) -> list[Range]:
+        """Exactly its bytes, in any order."""
+
+    @abc.abstractmethod
     def narrow(self, box: Box) -> Place: ...
 
     @abc.abstractmethod
@@ -76,12 +65,13 @@ class Place(abc.ABC):
     def load(self, staging: Host, rows: Any = None) -> list[Copy]:
         """The other way."""
 
-    def identity(self) -> object:
-        """Equal for tied tensors."""
-        return id(self)
+    def refreshed(self, writable: bool) -> Place:
+        """For a place that the caller made earlier: where its tensors lie now."""
+        return self
 
-    def check_writable(self) -> None:  # noqa: B027
-        """For a place that the caller made, and now gives as `out`."""
+    def tensors(self) -> list[Any]:
+        """For a place that the caller made: the tensors that it was made from."""
+        return []
 
     def destination(self) -> View | None:
         return self.view(_RUN_MIN)
@@ -99,6 +89,12 @@ class Host(Place):
     ) -> None:
         self.address, self.dtype, self.shape, self.owner = address, dtype, tuple(shape), owner
         self._strides = strides
+
+    @classmethod
+    def of(cls, view: View) -> Host:
+        """For a view that is one address."""
+        address, dtype, shape, owner = view
+        return cls(cast(int, address), dtype, shape, None, owner)
 
     @property
     def strides(self) -> Sequence[int]:
@@ -137,20 +133,47 @@ class Host(Place):
         if self.is_contiguous():
             return self.contiguous_view()
         length, loops = self.runs()
-        *outer, (count, stride) = loops
-        range_count = math.prod(size for size, _ in outer)
+        counts = [count for count, _ in loops]
         if (
             length < shortest_run
-            or range_count > _RANGES_MAX
-            or range_count * count > _PIECES_MAX
-            or any(step <= 0 for _, step in loops)
+            or math.prod(counts[:-1]) > _RANGES_MAX
+            or math.prod(counts) > _PIECES_MAX
+            or any(stride <= 0 for _, stride in loops)
         ):
             return None
-        offsets = itertools.product(*(range(0, size * step, step) for size, step in outer))
-        ranges: list[Range] = [
-            (self.address + sum(offset), length, count, stride, None) for offset in offsets
-        ]
-        return ranges, self.dtype, self.shape, self.owner
+        return _ranges(self.address, length, loops), self.dtype, self.shape, self.owner
+
+    def _in_address_order(self) -> Host:
+        """The same bytes, with no negative stride and the largest stride first."""
+        if self._strides is None or 0 in self.shape:
+            return self._flat()
+        dims = list(zip(self._strides, self.shape, strict=True))
+        lowest = self.address + sum(stride * (count - 1) for stride, count in dims if stride < 0)
+        dims = sorted(((abs(stride), count) for stride, count in dims), reverse=True)
+        shape, strides = tuple(count for _, count in dims), [stride for stride, _ in dims]
+        return Host(lowest, self.dtype, shape, strides, self.owner)
+
+    def bounds(self) -> list[tuple[int, int]] | None:
+        if 0 in self.shape:
+            return []
+        if self._strides is None:
+            return [(self.address, self.address + _dtypes.size_of(self.dtype, self.shape))]
+        ordered = self._in_address_order()
+        extent, loops = ordered.runs()
+        for count, stride in loops[::-1]:
+            if stride < extent:
+                return None
+            extent += stride * (count - 1)
+        return [(ordered.address, ordered.address + extent)]
+
+    def footprint(self) -> list[Range]:
+        if 0 in self.shape:
+            return []
+        ordered = self._in_address_order()
+        length, loops = ordered.runs()
+        if any(stride < length for _, stride in loops):
+            raise InvalidArgumentError("the elements of `out` overlap, as an expanded tensor's do")
+        return _ranges(ordered.address, length, sorted(loops) or [(1, 0)])
 
     def narrow(self, box: Box) -> Host:
         strides = self.strides
@@ -182,7 +205,7 @@ class Host(Place):
         if rows is not None:
             np.take(self.array(), rows, axis=0, out=staging.array(), mode="clip")
         elif self._strides is None and staging._strides is None:
-            np.copyto(staging._flat().array(), self._flat().array())
+            _native.copy(staging.address, self.address, _dtypes.size_of(self.dtype, self.shape))
         else:
             np.copyto(staging.array(), self.array())
         return []
@@ -205,98 +228,15 @@ class Serialised(Host):
         return [(self.address, self.size, 1, 0, None)], self.dtype, self.shape, self.owner
 
 
+def _ranges(address: int, length: int, loops: list[tuple[int, int]]) -> list[Range]:
+    """One range for each turn of the outer loops."""
+    *outer, (count, stride) = loops
+    offsets = itertools.product(*(range(0, size * step, step) for size, step in outer))
+    return [(address + sum(offset), length, count, stride, None) for offset in offsets]
+
+
 def shape_of(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
-
-
-def _refuse_as_destination(writable: bool, what: str) -> None:
-    if writable:
-        raise InvalidArgumentError(f"`out` cannot be {what}")
-
-
-def _torch_place(torch: Any, tensor: Any, writable: bool) -> Place:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
-        raise InvalidArgumentError("only dense tensors with data can move")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise InvalidArgumentError(
-            f"a {type(tensor).__name__} wraps its data: pass the plain tensor, as from to_local()"
-        )
-    _torch_types.add(type(tensor))
-    if tensor.is_conj() or tensor.is_neg():
-        _refuse_as_destination(writable, "a lazily conjugated or negated view")
-        tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.is_cpu:
-        from ._cuda import Device
-
-        return Device(tensor)
-    strides = [stride * tensor.element_size() for stride in tensor.stride()]
-    return Host(tensor.data_ptr(), _dtypes.number_of(tensor.dtype), tensor.shape, strides, tensor)
-
-
-def _numpy_place(array: Any, writable: bool) -> Place:
-    if array.dtype.kind in "OSUT":
-        _refuse_as_destination(writable, "an array of strings")
-        encoded = _native.encode_strings(array.shape, array.ravel().tolist())
-        return Serialised(encoded, _dtypes.STRING, array.shape)
-    if not array.dtype.isnative:
-        _refuse_as_destination(writable, "in another machine's byte order")
-        array = array.astype(array.dtype.newbyteorder("="))
-    if not array.flags.writeable:
-        _refuse_as_destination(writable, "read-only")
-    dtype = _dtypes.number_of(array.dtype)
-    return Host(_native.address(array), dtype, array.shape, array.strides, array)
-
-
-def _raw_place(raw: RawTensor, writable: bool) -> Place:
-    dtype, shape, data = _dtypes.number_of(raw.dtype), tuple(raw.shape), memoryview(raw.data)
-    if data.readonly or not BITS[dtype]:
-        _refuse_as_destination(writable, "read-only or serialised")
-    if not data.c_contiguous or (BITS[dtype] and data.nbytes != _dtypes.size_of(dtype, shape)):
-        raise InvalidArgumentError(f"the data does not hold a {_dtypes.text_of(dtype, shape)}")
-    if not BITS[dtype]:
-        return Serialised(data, dtype, shape)
-    return Host(_native.address(data), dtype, shape, None, data)
-
-
-def _dlpack_place(tensor: Any, writable: bool) -> Place:
-    if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-        if "torch" not in sys.modules:
-            raise InvalidArgumentError("tensors on a device move through PyTorch: import it first")
-        return place_of(sys.modules["torch"].from_dlpack(tensor), writable)
-    capsule = tensor.__dlpack__()
-    address, dtype, shape, steps = _native.dlpack(capsule)
-    if steps is None:
-        return Host(address, dtype, shape, None, capsule)
-    if BITS[dtype] % 8:
-        if Host(address, _dtypes.UINT8, shape, steps, None).is_contiguous():
-            return Host(address, dtype, shape, None, capsule)
-        raise InvalidArgumentError("elements of less than a byte must be contiguous")
-    return Host(address, dtype, shape, [step * BITS[dtype] // 8 for step in steps], capsule)
-
-
-def place_of(tensor: Any, writable: bool = False) -> Place:
-    if isinstance(tensor, Place):
-        if writable:
-            tensor.check_writable()
-        return tensor
-    torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor):
-        return _torch_place(torch, tensor, writable)
-    if isinstance(tensor, np.ndarray):
-        return _numpy_place(tensor, writable)
-    if isinstance(tensor, np.generic):
-        _refuse_as_destination(writable, "a scalar")
-        return _numpy_place(np.asarray(tensor), writable)
-    if isinstance(tensor, RawTensor):
-        return _raw_place(tensor, writable)
-    if hasattr(tensor, "__dlpack__"):
-        return _dlpack_place(tensor, writable)
-    try:
-        buffer = memoryview(tensor)
-    except TypeError:
-        kind = type(tensor).__name__
-        raise TypeError(f"a {kind} is no tensor: it has neither DLPack nor a buffer") from None
-    return _numpy_place(np.asarray(buffer), writable)
 
 
 def wait_for(copies: Iterable[Copy]) -> None:
@@ -304,27 +244,15 @@ def wait_for(copies: Iterable[Copy]) -> None:
         copy.synchronize()
 
 
-class Snapshots:
-    """Views for one publish. What needs staging is copied once, however many keys it has."""
+def refuse_as_destination(writable: bool, what: str) -> None:
+    if writable:
+        raise InvalidArgumentError(f"`out` cannot be {what}")
 
-    def __init__(self, connection: _native.Connection, lend: bool) -> None:
-        self._connection, self._lend = connection, lend
-        self.staged: dict[object, tuple[View, Place]] = {}
-        self.copies: list[Copy] = []
 
-    def view(self, tensor: Any) -> View:
-        place = place_of(tensor)
-        # NumPy copies short runs faster than a list of ranges does.
-        if self._lend or not isinstance(place, Host) or place.is_contiguous():
-            if view := place.view():
-                return view
-        if self._lend:
-            raise InvalidArgumentError(
-                "only shared memory in a regular layout can be lent: see Client.empty"
-            )
-        identity = place.identity()
-        if identity not in self.staged:
-            staging = place.staging(self._connection)
-            self.copies += place.store(staging)
-            self.staged[identity] = staging.contiguous_view(), place
-        return self.staged[identity][0]
+def check_apart(places: Iterable[Place]) -> None:
+    """Refuses destinations that overlap themselves or each other, other than by being tied."""
+    distinct = {place.identity(): place for place in places}.values()
+    bounds = [place.bounds() for place in distinct]
+    spans = sorted(span for each in bounds for span in each or ())
+    if None in bounds or any(one[1] > other[0] for one, other in itertools.pairwise(spans)):
+        _native.check_apart([piece for place in distinct for piece in place.footprint()])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from types import TracebackType
 
 from . import _native
-from ._futures import complete
-from ._sites import NO_SITE, Sites, printable
+from ._sites import Sites, printable
+from ._steps import complete
 from .errors import Error, as_failure
 
 
@@ -15,13 +16,22 @@ class Promise:
     """Says that this process will publish under a prefix at a step. See `Client.producing`."""
 
     def __init__(
-        self, connection: _native.Connection, sites: Sites, key: tuple[str | None, str, int]
+        self,
+        connection: _native.Connection,
+        sites: Sites,
+        *,
+        namespace: str | None,
+        prefix: str,
+        step: int,
     ) -> None:
-        self._connection, self._sites, self._key = connection, sites, key
+        self._sites = sites
+        self._start = functools.partial(
+            connection.promise, namespace=namespace, name=prefix, step=step
+        )
         self._op: _native.Op | None = None
 
     def __enter__(self) -> None:
-        self._op = complete(self._connection.promise(_native.ASYNC, self._sites.here(), *self._key))
+        self._op = complete(self._start(site=self._sites.here()))
 
     def __exit__(
         self,
@@ -33,9 +43,13 @@ class Promise:
         if op is None:
             return
         if error is None:
-            complete(op.finish(_native.ASYNC, NO_SITE, None, None, 0, 0, ""))
-            return
-        code, message = as_failure(error)
-        with contextlib.suppress(Error):  # the caller's own exception matters more
-            site = self._sites.of_exception(error)
-            complete(op.finish(_native.ASYNC, site, None, None, 0, code, printable(message)))
+            complete(op.finish())
+        else:
+            fail_readers(op, self._sites, error)
+
+
+def fail_readers(op: _native.Op, sites: Sites, error: BaseException) -> None:
+    """Ends a promise or a stream with `error`, and the stack where that was raised."""
+    code, message = as_failure(error)
+    with contextlib.suppress(Error):  # the caller's own exception matters more
+        complete(op.finish(site=sites.of_exception(error), code=code, message=printable(message)))

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _dtypes, _native
-from ._futures import UNATTENDED, Future, HasDispatcher, Release, Steps
+from ._futures import Future, Owner, Release, release_of
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._native import Entry
-
-# What a receive asks for: namespace, name, step, peer, and a reference in place of those.
-Key: TypeAlias = tuple[str | None, str | None, int, str | None, str | None]
 
 _REASONS = (None, "read", "declined", "expired", "dropped", "stopped", "failed", "unknown")
 
@@ -76,41 +73,38 @@ def ref_of(op: _native.Op) -> Ref:
 class Loan(Ref):
     """What a lent publish returns. It pickles as a plain Ref."""
 
-    __slots__ = ("_client", "_released")
+    __slots__ = ("_released",)
 
-    def __init__(self, op: _native.Op, client: HasDispatcher) -> None:
+    def __init__(self, client: Owner, op: _native.Op) -> None:
         super().__init__(op.reference() or "")
-        self._client = client  # whose end would cut the release short
-        self._released = Future(client._dispatcher, _release(op))
+        self._released = release_of(client, op, _reason_of)
 
     @property
     def released(self) -> Future[str]:
         return self._released
 
 
-def _release(op: _native.Op) -> Steps[str]:
-    yield UNATTENDED
-    yield Release(op)
-    return _REASONS[op.release()] or "unknown"
+def _reason_of(release: Release) -> str:
+    return _REASONS[release.op.release()] or "unknown"
 
 
-def key_of(source: Ref | str, name: str | None, step: int, namespace: str | None) -> Key:
+def peer_or_reference(source: Ref | str, name: str | None) -> tuple[str | None, str | None]:
     if isinstance(source, Ref):
         if name is not None:
             raise InvalidArgumentError("a reference already has a name")
-        return by_reference(source._text)
+        return None, source._text
     if name is None:
         raise InvalidArgumentError("give a peer and a name, or a Ref")
-    return namespace, name, step, source, None
+    return source, None
 
 
-def by_reference(text: str | None) -> Key:
-    return None, None, 0, None, text
+def name_of(name: str | None, reference: str | None) -> str:
+    return name or Ref(reference or "").name
 
 
-def metadata_of(group: _native.Group | None) -> Any:
-    """A JSON object, as Python and tensorctl publish it, or else the bytes that a C caller gave."""
-    data = group.metadata() if group else b""
+def metadata_of(op: _native.Op) -> Any:
+    """A group's: a JSON object, as Python and tensorctl publish it, or else a C caller's bytes."""
+    data = op.group_metadata() if op.is_group() else b""
     try:
         return json.loads(data) if data else {}
     except (ValueError, RecursionError):
@@ -149,11 +143,11 @@ class Info:
 
     @classmethod
     def of(cls, opened: _native.Op) -> Info:
-        ref, entry, group = ref_of(opened), opened.entry(), opened.group()
-        if group is None:
+        ref, entry = ref_of(opened), opened.entry()
+        if not opened.is_group():
             return cls(ref, *opened.details(), TensorInfo.of(entry) if entry else None, None, {})
-        contents = {name: TensorInfo.of(each) for name, each in group.entries().items()}
-        return cls(ref, *opened.details(), None, contents, metadata_of(group))
+        contents = {name: TensorInfo.of(each) for name, each in opened.contents().items()}
+        return cls(ref, *opened.details(), None, contents, metadata_of(opened))
 
 
 class MemoryInfo(NamedTuple):

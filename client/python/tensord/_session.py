@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import operator
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from . import _dtypes, _native
 from ._dtypes import Framework
-from ._futures import Dispatcher
-from ._places import place_of
+from ._futures import Watchers
 from ._refs import MemoryInfo
 from ._sites import NO_SITE, Sites
 from .errors import InvalidArgumentError
@@ -21,14 +19,17 @@ Same = TypeVar("Same")
 
 class Session:
     def __init__(
-        self, connection: _native.Connection, framework: Framework | None, call_sites: bool
+        self,
+        connection: _native.Connection,
+        watchers: Watchers,
+        framework: Framework | None,
+        call_sites: bool,
     ) -> None:
         self._connection = connection
         self._framework = framework
         self._sites = Sites(connection)
         self._here = self._sites.here if call_sites else lambda: NO_SITE
-        self._dispatcher = Dispatcher(connection)
-        weakref.finalize(self, self._dispatcher.stop)
+        self._watchers = watchers
 
     def __enter__(self: Same) -> Same:
         return self
@@ -38,9 +39,9 @@ class Session:
 
     def close(self) -> None:
         """Cancels what is in progress. Published tensors stay, and received ones stay valid."""
-        self._dispatcher.stop()
         self._connection.close()
-        self._dispatcher.finish_watched()
+        for watcher in list(self._watchers.values()):  # the progress thread has ended
+            watcher()
         _unpin()
 
     @property
@@ -85,15 +86,10 @@ class Session:
         return _dtypes.wrap(self._choose(framework), (number, sizes, size, 0), block, 0)
 
     def share(self, module: Any) -> None:
-        """Moves the parameters and buffers of an nn.Module into shared memory, ties and all."""
-        tensors = [*module.parameters(), *module.buffers()]
-        if not all(tensor.is_cpu for tensor in tensors):
-            raise InvalidArgumentError("only a module on the CPU can move into shared memory")
-        moved: dict[object, Any] = {}
-        for tensor, identity in [(each, place_of(each).identity()) for each in tensors]:
-            if identity not in moved:
-                moved[identity] = self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
-            tensor.data = moved[identity]
+        """Moves an nn.Module's parameters and buffers into shared memory, with ties and views."""
+        from ._sharing import share
+
+        share(module, self.empty)
 
     def memory(self) -> MemoryInfo:
         return MemoryInfo(*self._connection.memory())

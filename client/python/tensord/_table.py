@@ -7,11 +7,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _native
-from ._futures import complete, nanoseconds
-from ._reading import STARTED
 from ._session import Session
-from ._sites import NO_SITE, printable
+from ._sites import printable
+from ._steps import complete
 from .errors import as_failure
 
 if TYPE_CHECKING:
@@ -40,7 +38,7 @@ class Table(Session):
         site: Site | None = None,
     ) -> None:
         """Answers present and future readers with `error`, and the stack where it was raised."""
-        self._fail(0, (namespace, name, step), error, ttl, site)
+        self._fail(error, site, namespace=namespace, name=name, step=step, ttl=ttl)
 
     def abort(
         self,
@@ -53,41 +51,41 @@ class Table(Session):
         site: Site | None = None,
     ) -> None:
         """`fail` for every name under `prefix`, which also frees that step's tensors."""
-        self._fail(_native.PREFIX, (namespace, prefix, step), error, ttl, site)
+        self._fail(
+            error, site, namespace=namespace, name=prefix, step=step, ttl=ttl, is_prefix=True
+        )
 
-    def _fail(
-        self,
-        flags: int,
-        key: tuple[str | None, str, int],
-        error: BaseException,
-        ttl: float | None,
-        site: Site | None,
-    ) -> None:
+    def _fail(self, error: BaseException, site: Site | None, **options: Any) -> None:
         if not isinstance(error, BaseException):
             raise TypeError(f"`error` must be an exception, not {type(error).__name__}")
         code, message = as_failure(error)
         site = site or self._sites.of_exception(error)
-        rest = code, printable(message), nanoseconds(ttl)
-        complete(self._connection.fail(flags | STARTED, site, *key, *rest))
+        complete(self._connection.fail(site=site, code=code, message=printable(message), **options))
 
     def drop(self, name: str, step: int | None = 0, *, namespace: str | None = None) -> int:
         """Removes one step of `name`, or with None every step, and says how many there were."""
-        return self._remove(_native.ALL_STEPS if step is None else 0, namespace, name, step or 0)
+        return self._remove(namespace=namespace, name=name, step=step or 0, all_steps=step is None)
 
     def clear(self, prefix: str, *, namespace: str | None = None) -> int:
         """Forgets every tensor and failure under `prefix`, at all steps, for a restarted job."""
-        return self._remove(_native.PREFIX, namespace, prefix, 0)
+        return self._remove(namespace=namespace, name=prefix, is_prefix=True)
 
-    def _remove(self, flags: int, namespace: str | None, name: str, step: int) -> int:
-        op = self._connection.remove(flags | STARTED, self._here(), namespace, name, step)
-        return complete(op).count()
+    def _remove(self, **options: Any) -> int:
+        return complete(self._connection.remove(site=self._here(), **options)).count()
 
     def ls(self, prefix: str = "", *, namespace: str | None = None) -> list[dict[str, Any]]:
         """The keys under `prefix`, as `tensorctl ls --json` has them."""
-        pages = [self._query("list", None, None, namespace, prefix)]
+        return self._all_pages("list", "tensors", namespace=namespace, name=prefix)
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The namespaces in which this user has tensors, each with their number and size."""
+        return self._all_pages("namespaces", "namespaces")
+
+    def _all_pages(self, topic: str, field: str, **options: Any) -> list[dict[str, Any]]:
+        pages = [self._query(topic, **options)]
         while after := pages[-1].get("next"):
-            pages.append(self._query("list", after, None, namespace, prefix))
-        return [key for page in pages for key in page["tensors"]]
+            pages.append(self._query(topic, argument=after, **options))
+        return [row for page in pages for row in page[field]]
 
     def status(self) -> dict[str, Any]:
         """What `tensorctl status --json` prints. So it is with `failures`, `waits` and `ping`."""
@@ -100,18 +98,10 @@ class Table(Session):
         return self._query("waits")
 
     def ping(self, peer: str, *, timeout: float | None = None) -> dict[str, Any]:
-        return self._query("ping", peer, timeout)
+        return self._query("ping", argument=peer, timeout=timeout)
 
-    def _query(
-        self,
-        topic: str,
-        argument: str | None = None,
-        timeout: float | None = None,
-        namespace: str | None = None,
-        prefix: str | None = None,
-    ) -> dict[str, Any]:
-        key = namespace, prefix, 0
-        op = self._connection.query(STARTED, NO_SITE, *key, topic, argument, nanoseconds(timeout))
+    def _query(self, topic: str, **options: Any) -> dict[str, Any]:
+        op = self._connection.query(topic=topic, **options)
         answer: dict[str, Any] = json.loads(complete(op).json())
         return answer
 

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from . import _dtypes, _native, _shortcuts
-from ._broadcast import Relay
+from . import _dtypes, _flows, _native
 from ._dtypes import Framework
-from ._futures import (
-    UNATTENDED,
-    Deadline,
-    Steps,
-    blocking,
-    complete,
-    ended,
-    in_background,
-    nanoseconds,
-    run,
-)
-from ._places import Snapshots, place_of, plain, wait_for
-from ._plan import Wanted
+from ._files import File, input_of, open_output, store
+from ._futures import Watchers, in_background
+from ._places import wait_for
+from ._plan import Wave, in_one_piece
 from ._promise import Promise
-from ._reading import STARTED, Reader
-from ._refs import Info, Loan, Received, Ref, key_of, metadata_of, ref_of
+from ._refs import Info, Loan, Received, Ref, metadata_of, name_of, peer_or_reference, ref_of
 from ._sites import printable
-from ._streams import StreamWriter, read_stream
+from ._steps import Request, Started, Steps, blocking, complete
 from ._table import Table
+from ._tensors import content_of, mark_written, plain
+from ._wanted import Wanted
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from ._native import Site, View
+    from ._native import Op, Site, Source
+
+Priority: TypeAlias = Literal["normal", "low"]
 
 
 def connect(
@@ -54,32 +48,22 @@ def connect(
     memory that is kept for reuse.
     """
     _dtypes.choose(framework)
-    name = process or _script_name()
-    path = None if socket is None else os.fspath(socket)
-    connection = _native.connect(path, name, namespace, nanoseconds(timeout), idle_bytes)
-    return Client(connection, framework, call_sites)
+    watchers = Watchers()
+    connection = _native.connect(
+        socket=None if socket is None else os.fspath(socket),
+        process=process or _script_name(),
+        namespace=namespace,
+        timeout=timeout,
+        idle_bytes=idle_bytes,
+        on_event=watchers.on_event,
+    )
+    return Client(connection, watchers, framework, call_sites)
 
 
 def _script_name() -> str | None:
     script = Path(sys.argv[0] if sys.argv else "")
     name = script.parent.name if script.name == "__main__.py" else script.name
     return printable(name) if name and not name.startswith("-") else None
-
-
-def _count(name: str, value: int, least: int) -> int:
-    if not least <= value < 1 << 32:
-        raise InvalidArgumentError(f"`{name}` cannot be {value}")
-    return value
-
-
-def _receive_flags(newest: bool, wait: bool, fail_fast: bool, checksum: bool) -> int:
-    return (
-        STARTED
-        | newest * _native.NEWEST
-        | (not wait) * _native.NO_WAIT
-        | fail_fast * _native.FAIL_FAST
-        | checksum * _native.CHECKSUM
-    )
 
 
 class Client(Table):
@@ -108,56 +92,39 @@ class Client(Table):
         namespace: str | None = None,
         site: Site | None = None,
         more: bool = False,
-    ) -> Steps[Ref]:
-        """Publishes a tensor, a mapping of tensors as one group, or None for a step with no value.
+    ) -> Request[Ref]:
+        """Publishes a tensor, a mapping of them as one group, a `File`, or None for no value.
 
         It takes a snapshot before it returns, in both forms. With `lend`, the tensors must be in
         shared memory and stay unchanged until the result's `released` future is done. The tensor
         waits for `readers`, or with `keep` for any number. `keep_last` drops all but that many
         steps of the name. `more` lets the request share one write with the next call.
         """
-        flags = STARTED | keep * _native.KEEP | checksum * _native.CHECKSUM | more * _native.MORE
-        content: View | dict[str, View] | None = plain(value)
-        if content is None:
-            content, kind = self._content(value, lend)
-            flags |= kind
-        if group_metadata and not flags & _native.GROUP:
-            raise InvalidArgumentError("only a mapping of tensors has `group_metadata`")
+        file = input_of(value) if type(value) is File else None
+        if file and (lend or group_metadata):
+            raise InvalidArgumentError("a file cannot be lent, and has its own `group_metadata`")
+        value_of: Any = functools.partial(Loan, self) if lend else ref_of
         op = self._connection.publish(
-            flags | lend * _native.LEND,
-            site or self._here(),
-            namespace,
-            name,
-            step,
-            content,
-            0 if readers == 1 else _count("readers", readers, 1),
-            keep_last and _count("keep_last", keep_last, 0),
-            nanoseconds(ttl),
-            metadata,
-            json.dumps(dict(group_metadata)).encode() if group_metadata else None,
+            site=site or self._here(),
+            namespace=namespace,
+            name=name,
+            step=step,
+            content=None if file else plain(value) or content_of(self._connection, value, lend),
+            file=file,
+            readers=readers,
+            keep=keep,
+            keep_last=keep_last,
+            ttl=ttl,
+            lend=lend,
+            metadata=metadata,
+            group_metadata=json.dumps(dict(group_metadata)) if group_metadata else None,
+            checksum=checksum,
+            more=more,
         )
-        del value, content
-        yield UNATTENDED
-        yield op
-        return Loan(op, self) if lend else ref_of(op)
+        return op, value_of, False
 
-    publish = _shortcuts.publishing(blocking(_publish), blocks=True)
-    publish_async = _shortcuts.publishing(in_background(_publish), blocks=False)
-
-    def _content(self, value: Any, lend: bool) -> tuple[View | dict[str, View] | None, int]:
-        if value is None:
-            return None, _native.DEAD
-        snapshots = Snapshots(self._connection, lend)
-        content: View | dict[str, View]
-        try:
-            if isinstance(value, Mapping):
-                content = {key: plain(each) or snapshots.view(each) for key, each in value.items()}
-            else:
-                content = snapshots.view(value)
-        finally:
-            wait_for(snapshots.copies)
-        kind = _native.GROUP if isinstance(content, dict) else 0
-        return content, kind | (_native.HAND_OVER if snapshots.staged else 0)
+    publish = blocking(_publish)
+    publish_async = in_background(_publish)
 
     def producing(self, prefix: str, step: int = 0, *, namespace: str | None = None) -> Promise:
         """A `with` block that promises to publish under `prefix` at `step`.
@@ -165,12 +132,12 @@ class Client(Table):
         An exception inside it reaches every reader with its traceback and nn.Module path. If the
         process dies inside it, readers fail at once instead of at their deadline.
         """
-        return Promise(self._connection, self._sites, (namespace, prefix, step))
+        return Promise(self._connection, self._sites, namespace=namespace, prefix=prefix, step=step)
 
     def publish_stream(
         self,
         name: str,
-        items: Iterable[tuple[str, Any]],
+        items: Iterable[tuple[str, Any]] | Mapping[str, Any] | File,
         step: int = 0,
         *,
         window: int = 1 << 30,
@@ -184,14 +151,23 @@ class Client(Table):
         It holds at most `window` bytes, or one tensor if that is larger. `timeout` bounds each
         wait for the readers.
         """
-        options = {"step": step, "readers": readers, "checksum": checksum, "namespace": namespace}
-        writer = StreamWriter(self, name, window, timeout, options)
-        try:
-            with self.producing(f"{name}/", step, namespace=namespace):
-                writer.write(items.items() if isinstance(items, Mapping) else items)
-        except BaseException:
-            writer.abandon()
-            raise
+        if window <= 0:
+            raise InvalidArgumentError(f"a window cannot be {window} bytes")
+        options: dict[str, Any] = {
+            "site": self._here(),
+            "namespace": namespace,
+            "name": name,
+            "step": step,
+            "window": int(min(window, sys.maxsize)),
+            "readers": readers,
+            "timeout": timeout,
+            "checksum": checksum,
+        }
+        if isinstance(items, File):
+            return self._connection.publish_file_stream(path=os.fsencode(items.path), **options)
+        pairs = items.items() if isinstance(items, Mapping) else items
+        stream = self._connection.publish_stream(**options)
+        _flows.write_stream(self._connection, self._sites, stream, pairs)
 
     # Receiving
 
@@ -211,12 +187,14 @@ class Client(Table):
         mapped: bool = False,
         fail_fast: bool = False,
         checksum: bool = False,
+        priority: Priority = "normal",
+        wait_for_peer: bool = False,
         details: bool = False,
         framework: Framework | None = None,
         namespace: str | None = None,
         site: Site | None = None,
         more: bool = False,
-    ) -> Steps[Any]:
+    ) -> Started[Any]:
         """Receives from a `Ref`, or from a peer by name and step, waiting for the publish.
 
         It returns a tensor, a dict for a group, or None for a step with no value; with `details`,
@@ -225,35 +203,67 @@ class Client(Table):
         `newest` takes the highest step at or after `step`. `peek` does not count as a reader.
         `mapped` gives the publisher's own memory, read-only, on the same host.
         """
-        key = key_of(source, name, step, namespace)
-        flags = _receive_flags(newest, wait, fail_fast, checksum)
-        site = site or self._here()
-        view = None if out is None else plain(out, True) or _destination(out)
-        if mapped and (peek or any(each is not None for each in (out, keys, index))):
+        peer, reference = peer_or_reference(source, name)
+        if mapped and (peek or out is not None or keys is not None or index is not None):
             raise InvalidArgumentError("a mapped receive takes the whole publication, as it lies")
-        if keys is not None or index is not None or (view is None and out is not None):
-            reader = Reader(self._connection, site, flags, Deadline(timeout), peek)
-            wanted = Wanted(out, keys, index, None, self._choose(framework))
-            received = yield from reader.read([key], wanted)
-            return received if details else received.value
-        mode = _native.PEEK if peek else _native.MAP if mapped else _native.READ
-        chosen = None if view else self._choose(framework)
-        flags |= more * _native.MORE
-        op = self._connection.receive(flags, site, *key, mode, nanoseconds(timeout), view)
+        value_of: Callable[[Op], Any]
+        view, is_attended, is_whole = None, False, keys is None and index is None
+        if is_whole and out is None:
+            value_of = functools.partial(_dtypes.wrap_result, self._choose(framework))
+        elif is_whole and (view := plain(out, self._connection)):
+            value_of = functools.partial(_filled, out, None)
+        elif is_whole and isinstance(out, File):
+            is_attended = True
+            value_of = functools.partial(store, out, open_output(out), name_of(name, reference))
+        else:
+            chosen = self._choose(framework)
+            wanted = Wanted(self._connection, chosen, out=out, keys=keys, index=index)
+            out, view, wave = in_one_piece(self._connection, wanted)
+            if view is None:
+                return _flows.gather(
+                    self._connection,
+                    [(peer, name, reference)],
+                    wanted,
+                    site=site or self._here(),
+                    namespace=namespace,
+                    step=step,
+                    newest=newest and reference is None,
+                    peek=peek,
+                    no_wait=not wait,
+                    fail_fast=fail_fast,
+                    timeout=timeout,
+                    checksum=checksum,
+                    priority=priority,
+                    wait_for_peer=wait_for_peer,
+                    details=details,
+                )
+            is_attended = wave is not None
+            value_of = functools.partial(_filled, out, wave)
         if view:
-            yield UNATTENDED
-        yield op
-        entry = op.entry()
-        group = op.group() if chosen and entry else None
-        if entry is None:
-            out = None
-        elif chosen and group:
-            out = _dtypes.wrap_all(chosen, group.entries(), *op.memory())
-        elif chosen:
-            out = _dtypes.wrap(chosen, entry, *op.memory())
-        return Received(out, *op.details(), metadata_of(group)) if details else out
+            mark_written(out)
+        if details:
+            value_of = functools.partial(_with_details, value_of)
+        # With a sixteenth named argument, Python would build a dict for the call.
+        op = self._connection.receive(
+            site=site or self._here(),
+            namespace=namespace,
+            name=name,
+            step=step,
+            source=reference or peer,
+            out=view,
+            mode=_native.PEEK if peek else _native.MAP if mapped else _native.READ,
+            newest=newest,
+            no_wait=not wait,
+            fail_fast=fail_fast,
+            timeout=timeout,
+            checksum=checksum,
+            priority=priority,
+            wait_for_peer=wait_for_peer,
+            more=more,
+        )
+        return op, value_of, is_attended
 
-    receive = _shortcuts.receiving(blocking(_receive))
+    receive = blocking(_receive)
     receive_async = in_background(_receive)
 
     def _gather(
@@ -272,6 +282,8 @@ class Client(Table):
         peek: bool = False,
         fail_fast: bool = False,
         checksum: bool = False,
+        priority: Priority = "normal",
+        wait_for_peer: bool = False,
         details: bool = False,
         framework: Framework | None = None,
         namespace: str | None = None,
@@ -285,16 +297,30 @@ class Client(Table):
         """
         if isinstance(sources, str) or not sources:
             raise InvalidArgumentError("`sources` is a list of one or more peers or references")
-        pairs = [each if isinstance(each, tuple) else (each, name) for each in sources]
-        if newest and any(isinstance(source, Ref) for source, _ in pairs):
+        shards = [
+            _source(*each) if isinstance(each, tuple) else _source(each, name) for each in sources
+        ]
+        if newest and any(reference for _, _, reference in shards):
             raise InvalidArgumentError("a reference names one step, so `newest` cannot apply")
-        asked = [key_of(source, own, step, namespace) for source, own in pairs]
-        flags = _receive_flags(newest, wait, fail_fast, checksum)
-        reader = Reader(self._connection, site or self._here(), flags, Deadline(timeout), peek)
-        received = yield from reader.read(
-            asked, Wanted(out, keys, index, dim, self._choose(framework))
+        return _flows.gather(
+            self._connection,
+            shards,
+            Wanted(
+                self._connection, self._choose(framework), out=out, keys=keys, index=index, dim=dim
+            ),
+            site=site or self._here(),
+            namespace=namespace,
+            step=step,
+            newest=newest,
+            peek=peek,
+            no_wait=not wait,
+            fail_fast=fail_fast,
+            timeout=timeout,
+            checksum=checksum,
+            priority=priority,
+            wait_for_peer=wait_for_peer,
+            details=details,
         )
-        return received if details else received.value
 
     gather = blocking(_gather)
     gather_async = in_background(_gather)
@@ -306,14 +332,53 @@ class Client(Table):
         step: int = 0,
         *,
         timeout: float | None = None,
+        priority: Priority = "normal",
+        wait_for_peer: bool = False,
         framework: Framework | None = None,
         namespace: str | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """The pairs that `publish_stream` sends. `timeout` bounds the wait for each piece."""
-        options = {"step": step, "timeout": timeout, "framework": framework, "namespace": namespace}
-        return read_stream(self, peer, name, options)
+        start = functools.partial(
+            self._connection.receive_stream,
+            site=self._here(),
+            namespace=namespace,
+            name=name,
+            step=step,
+            peer=peer,
+            timeout=timeout,
+            priority=priority,
+            wait_for_peer=wait_for_peer,
+        )
+        return _flows.read_stream(start, self._choose(framework))
 
-    def receive_broadcast(
+    def receive_file_stream(
+        self,
+        peer: str,
+        name: str,
+        step: int = 0,
+        *,
+        out: File,
+        timeout: float | None = None,
+        priority: Priority = "normal",
+        wait_for_peer: bool = False,
+        namespace: str | None = None,
+    ) -> None:
+        """Writes a stream to a .safetensors file or to shards, without holding it in memory."""
+        if not isinstance(out, File):
+            raise TypeError(f"`out` must be a tensord.File, not a {type(out).__name__}")
+        self._connection.receive_file_stream(
+            site=self._here(),
+            namespace=namespace,
+            name=name,
+            step=step,
+            peer=peer,
+            timeout=timeout,
+            priority=priority,
+            wait_for_peer=wait_for_peer,
+            output=open_output(out),
+        )
+
+    def _receive_broadcast(
         self,
         source: Ref | str,
         name: str | None = None,
@@ -321,29 +386,41 @@ class Client(Table):
         *,
         hosts: Sequence[str],
         rank: int | None = None,
+        out: Any = None,
         timeout: float | None = None,
         patience: float = 10.0,
         checksum: bool = False,
+        priority: Priority = "normal",
+        wait_for_peer: bool = False,
         framework: Framework | None = None,
         namespace: str | None = None,
-    ) -> Any:
+    ) -> Steps[Any]:
         """Receives what all of `hosts` want, relaying it so that the source sends it only once.
 
         Each reader passes the same list of peers; `rank` is its own place there, by default that
         of its `address` or `host`. A reader goes to the source if the one before it dies, or has
         not joined within `patience`. The source needs only `publish`, for that many `readers`.
+        `out` receives in place, as in `receive`.
         """
-        if rank is None:
-            rank = next((i for i, h in enumerate(hosts) if h in (self.address, self.host)), -1)
-        if not 0 <= rank < len(hosts):
-            raise InvalidArgumentError(f"{self.address} is not among `hosts`: give its `rank`")
-        flags = _receive_flags(False, True, False, checksum)
-        reader = Reader(self._connection, self._here(), flags, Deadline(timeout))
-        chosen = self._choose(framework)
-        opened = complete(reader.start(key_of(source, name, step, namespace), _native.OPEN))
-        relay = Relay(reader, opened, rank, relays=rank < len(hosts) - 1)
-        with self.producing(relay.prefix(rank), relay.step, namespace=relay.namespace):
-            return run(relay.run(hosts[rank - 1] if rank else None, patience, chosen))
+        if isinstance(hosts, str):
+            raise InvalidArgumentError("`hosts` is a list of peers, not one string")
+        if rank is not None and not 0 <= rank < len(hosts):
+            raise InvalidArgumentError(f"`rank` cannot be {rank} among {len(hosts)} hosts")
+        position = 0 if rank is None else rank + 1
+        return _flows.broadcast(
+            self._connection,
+            self._choose(framework),
+            out,
+            source=_key(source, name, step, namespace),
+            chain={"hosts": list(hosts), "position": position, "patience": patience},
+            site=self._here(),
+            timeout=timeout,
+            checksum=checksum,
+            priority=priority,
+            wait_for_peer=wait_for_peer,
+        )
+
+    receive_broadcast = blocking(_receive_broadcast)
 
     def _stat(
         self,
@@ -354,16 +431,20 @@ class Client(Table):
         timeout: float | None = None,
         newest: bool = False,
         wait: bool = True,
+        wait_for_peer: bool = False,
         namespace: str | None = None,
-    ) -> Steps[Info]:
+    ) -> Request[Info]:
         """Describes a publication without consuming it."""
-        key, flags = (
-            key_of(source, name, step, namespace),
-            _receive_flags(newest, wait, False, False),
+        op = self._connection.receive(
+            site=self._here(),
+            **_key(source, name, step, namespace),
+            mode=_native.OPEN,
+            newest=newest,
+            no_wait=not wait,
+            timeout=timeout,
+            wait_for_peer=wait_for_peer,
         )
-        op = self._connection.receive(flags, self._here(), *key, _native.OPEN, nanoseconds(timeout))
-        yield op
-        return Info.of(op)
+        return op, Info.of, False
 
     stat = blocking(_stat)
     stat_async = in_background(_stat)
@@ -376,15 +457,19 @@ class Client(Table):
         *,
         timeout: float | None = None,
         wait: bool = True,
+        wait_for_peer: bool = False,
         namespace: str | None = None,
-    ) -> Steps[None]:
+    ) -> Request[None]:
         """Gives up this reader's share unread."""
-        key, flags = (
-            key_of(source, name, step, namespace),
-            _receive_flags(False, wait, False, False),
+        op = self._connection.receive(
+            site=self._here(),
+            **_key(source, name, step, namespace),
+            mode=_native.DECLINE,
+            no_wait=not wait,
+            timeout=timeout,
+            wait_for_peer=wait_for_peer,
         )
-        site, timeout_ns = self._here(), nanoseconds(timeout)
-        yield from ended(self._connection.receive(flags, site, *key, _native.DECLINE, timeout_ns))
+        return op, _native.Op.check, True  # attended, so that it outlives a dropped future
 
     decline = blocking(_decline)
     decline_async = in_background(_decline)
@@ -400,10 +485,34 @@ class Client(Table):
         namespace: str | None = None,
     ) -> None:
         """Lets a publication live for `ttl` from now."""
-        key, flags = key_of(source, name, step, namespace), STARTED | _native.NO_WAIT
-        rest = nanoseconds(timeout), None, None, None, nanoseconds(ttl)
-        complete(self._connection.receive(flags, self._here(), *key, _native.RENEW, *rest))
+        op = self._connection.receive(
+            site=self._here(),
+            **_key(source, name, step, namespace),
+            mode=_native.RENEW,
+            no_wait=True,
+            timeout=timeout,
+            ttl=ttl,
+        )
+        complete(op)
 
 
-def _destination(out: Any) -> View | None:
-    return None if isinstance(out, Mapping) else place_of(out, writable=True).destination()
+def _filled(out: Any, wave: Wave | None, read: Op) -> Any:
+    if read.entry() is None:
+        return None
+    if wave:
+        wait_for(wave.load())
+    return out
+
+
+def _with_details(value_of: Callable[[Op], Any], read: Op) -> Received:
+    return Received(value_of(read), *read.details(), metadata_of(read))
+
+
+def _key(source: Ref | str, name: str | None, step: int, namespace: str | None) -> dict[str, Any]:
+    peer, reference = peer_or_reference(source, name)
+    return {"namespace": namespace, "name": name, "step": step, "source": reference or peer}
+
+
+def _source(source: Ref | str, name: str | None) -> Source:
+    peer, reference = peer_or_reference(source, name)
+    return peer, name, reference

@@ -102,10 +102,10 @@ class UnauthenticatedError(Error, code=16, status="UNAUTHENTICATED"):
     """The peer has another cluster key."""
 
 
-def from_library(code: int, message: bytes, report: bytes, report_json: bytes) -> Error:
+def from_library(code: int, message: str, report: bytes, report_json: bytes) -> Error:
     """The extension module raises what this returns."""
     kind = _BY_CODE.get(code, UnknownError)
-    error = kind(message.decode(errors="replace"), report.decode(errors="replace"))
+    error = kind(message, report.decode(errors="replace"))
     error._json = report_json.decode(errors="replace")
     return error
 
