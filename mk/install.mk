@@ -21,6 +21,8 @@ install: all
 	@ln -sf libtensord.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(LIBRARY_SONAME)"
 	@ln -sf $(LIBRARY_SONAME) "$(DESTDIR)$(LIBDIR)/libtensord.so"
 	@install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" client/lib/tensord.h
+	@install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/tensord" docs/c-api.md
+	@install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/tensord/examples" examples/c/*.c
 	@$(call install_text,conf/tensord.pc.in,$(LIBDIR)/pkgconfig/tensord.pc)
 	@$(foreach unit,$(wildcard systemd/*),\
 		$(call install_text,$(unit),$(UNITDIR)/$(notdir $(unit))) &&) true
@@ -35,7 +37,7 @@ install: all
 # debhelper cleans and litters the tree that it builds in, so it gets a copy. Its own flags apply.
 deb:
 	@rm -rf $(BUILD)/deb && mkdir -p $(BUILD)/deb/tensord
-	@cp -a LICENSE Makefile client common completion conf daemon debian docs man mk proto systemd \
+	@cp -a LICENSE Makefile client common completion conf daemon debian docs examples man mk proto systemd \
 		$(BUILD)/deb/tensord
 	@cd $(BUILD)/deb/tensord && env -u MAKEFLAGS -u MAKELEVEL -u BUILD -u VARIANT -u DESTDIR \
 		dpkg-buildpackage --build=binary --no-sign >../log 2>&1 || { tail -n 40 ../log; exit 1; }

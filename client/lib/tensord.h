@@ -1,5 +1,5 @@
 /* libtensord: publish and receive tensors through this host's tensord.
- * The guide is c-api.md, which is installed in share/doc/tensord with an example.
+ * The guide is c-api.md, which is installed in share/doc/tensord with two examples.
  *
  * Failure.  A call that can fail returns a status. Its last argument may be NULL; otherwise a
  *           failure puts an error there, which the caller frees, and a success leaves it alone.

@@ -10,10 +10,9 @@
 static tensord_status put(tensord_client *client, tensord_error **error)
 {
     const float values[2][3] = {{1, 2, 3}, {4, 5, 6}};
-    const uint64_t dims[] = {2, 3};
     return tensord_publish(client,
                            TENSORD_OPTIONS(publish, .name = "matrix", .step = 7,
-                                           .dtype = TENSORD_FLOAT32, .rank = 2, .dims = dims,
+                                           .dtype = TENSORD_FLOAT32, TENSORD_SHAPE(2, 3),
                                            .data = values),
                            NULL, error);
 }
@@ -21,11 +20,10 @@ static tensord_status put(tensord_client *client, tensord_error **error)
 static tensord_status get(tensord_client *client, const char *peer, tensord_error **error)
 {
     float values[2][3];
-    const uint64_t dims[] = {2, 3};
     tensord_status status =
         tensord_receive(client,
                         TENSORD_OPTIONS(receive, .peer = peer, .name = "matrix", .step = 7,
-                                        .dtype = TENSORD_FLOAT32, .rank = 2, .dims = dims,
+                                        .dtype = TENSORD_FLOAT32, TENSORD_SHAPE(2, 3),
                                         .data = values, .timeout_ns = 30 * TENSORD_SECOND),
                         NULL, error);
     for (int row = 0; status == TENSORD_OK && row < 2; row++)

@@ -90,16 +90,19 @@ def serving(prefix, home, name):
 def test_it_moves_a_tensor_and_builds_the_documented_example(prefix, tmp_path):
     array = numpy.arange(100_000, dtype="float32").reshape(100, -1)
     numpy.save(tmp_path / "in.npy", array)
-    shutil.copy(CHECKOUT / "examples/c/transfer.c", tmp_path / "example.c")
+    manual = prefix / "share/doc/tensord"
+    assert (manual / "c-api.md").read_text() == (CHECKOUT / "docs/c-api.md").read_text()
     libraries = library_folder(prefix)
-    run(
-        "sh",
-        "-c",
-        "cc -Wall -Wextra -Werror example.c -o example $(pkg-config --cflags --libs tensord)",
-        cwd=tmp_path,
-        PKG_CONFIG_LIBDIR=libraries / "pkgconfig",
-        PKG_CONFIG_SYSROOT_DIR=prefix.parent if prefix.name == "usr" else "",
-    )
+    for name in "transfer", "event_loop":
+        shutil.copy(manual / f"examples/{name}.c", tmp_path)
+        run(
+            "sh",
+            "-c",
+            f"cc -Wall -Wextra -Werror {name}.c -o {name} $(pkg-config --cflags --libs tensord)",
+            cwd=tmp_path,
+            PKG_CONFIG_LIBDIR=libraries / "pkgconfig",
+            PKG_CONFIG_SYSROOT_DIR=prefix.parent if prefix.name == "usr" else "",
+        )
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as home,
         serving(prefix, home, "a") as (first, address),
@@ -108,9 +111,11 @@ def test_it_moves_a_tensor_and_builds_the_documented_example(prefix, tmp_path):
         tensorctl = [prefix / "bin/tensorctl", "--socket"]
         run(*tensorctl, first, "put", "x", "in.npy", cwd=tmp_path)
         run(*tensorctl, second, "get", address, "x", "-o", "out.npy", cwd=tmp_path)
-        example = tmp_path / "example"
+        example = tmp_path / "transfer"
         run(example, "put", TENSORD_SOCKET=first, LD_LIBRARY_PATH=libraries)
         printed = run(example, "get", address, TENSORD_SOCKET=second, LD_LIBRARY_PATH=libraries)
+        steps = run(tmp_path / "event_loop", TENSORD_SOCKET=first, LD_LIBRARY_PATH=libraries)
+    assert sorted(steps.splitlines()) == [f"step {n}: {n * n}" for n in range(4)]
     assert printed == "1 2 3\n4 5 6\n"
     assert numpy.array_equal(numpy.load(tmp_path / "out.npy"), array)
 
