@@ -13,6 +13,7 @@ sys.path[1:1] = [str(TESTS), str(TESTS / "integration")]
 
 import costs  # noqa: E402
 import rdma_jobs  # noqa: E402
+import release_jobs  # noqa: E402
 import report  # noqa: E402
 import tcp_jobs  # noqa: E402
 from harness.host import Host, agent_host, ssh_host  # noqa: E402
@@ -24,7 +25,8 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--only", default="", help="a regular expression for the titles to run")
-    parser.add_argument("--parts", default="tcp,rdma", help="which of the two to run")
+    parser.add_argument("--parts", default="tcp,rdma", help="any of tcp, rdma and release")
+    parser.add_argument("--release", type=lambda path: Path(path).resolve(), help="its build")
     parser.add_argument("--rounds", type=int, help="default: 5 on TCP (round trips 15), 9 on RDMA")
     parser.add_argument("--seconds", type=float, help="of each run; default: 0.5 and 1.5")
     parser.add_argument("--hosts", metavar="SSH[=ADDRESS],SSH[=ADDRESS]", help="instead of the lab")
@@ -50,11 +52,22 @@ class Comparison:
             rows = self.results["costs"][name] = function(*arguments)
             print(report.cost_table(name, rows), end="\n\n", flush=True)
 
-    def run_tcp(self):
+    @contextlib.contextmanager
+    def local_host(self, build):
         # In a network of their own, all get one congestion control and none can be reached.
         unshare = ("unshare", "--net") + (("--map-root-user",) if os.geteuid() else ())
-        with agent_host("here", self.options.build, "127.0.0.1", unshare) as host:
+        with agent_host("here", build, "127.0.0.1", unshare) as host:
             host.run("ip link set lo up; echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
+            yield host
+
+    def run_release(self):
+        with contextlib.ExitStack() as stack:
+            builds = self.options.build, self.options.release
+            hosts = [stack.enter_context(self.local_host(build)) for build in builds]
+            self.run_jobs(release_jobs.jobs(hosts, stack), hosts[:1], 9, 15, 0.3)
+
+    def run_tcp(self):
+        with self.local_host(self.options.build) as host:
             hosts = (host, host)
             with contextlib.ExitStack() as stack:
                 self.run_jobs(tcp_jobs.jobs(hosts, stack), hosts, 5, 15, 0.5)
@@ -93,5 +106,5 @@ class Comparison:
 if __name__ == "__main__":
     comparison = Comparison(parse_options())
     for part in comparison.options.parts.split(","):
-        {"tcp": comparison.run_tcp, "rdma": comparison.run_rdma}[part]()
+        getattr(comparison, f"run_{part}")()
     comparison.save()

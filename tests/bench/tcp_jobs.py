@@ -68,8 +68,12 @@ def stream_job(hosts, plain, encrypted, torch, size, depth):
     return Job("tcp stream", size, contenders, targets, least_count=2 * depth)
 
 
-def dict_job(torch, encrypted_torch, largest, ratio):
+def dict_size(largest):
     sizes = [256 << shift for shift in range((largest // 256).bit_length())]
+    return sum(sizes[i % len(sizes)] for i in range(1000))
+
+
+def dict_job(torch, encrypted_torch, largest, ratio):
     contenders = {
         "tensord copied": torch.job("tensord_dict", largest=largest, lend=False),
         "tensord lent": torch.job("tensord_dict", largest=largest, lend=True),
@@ -83,8 +87,7 @@ def dict_job(torch, encrypted_torch, largest, ratio):
         Target("tensord lent", ("Gloo", "RPC"), None),
         Target("tensord copied", ("Gloo, flattened",), None),
     ]
-    size = sum(sizes[i % len(sizes)] for i in range(1000))
-    return Job("tcp python dict", size, contenders, targets, least_count=2)
+    return Job("tcp python dict", dict_size(largest), contenders, targets, least_count=2)
 
 
 def round_trip_jobs(hosts, plain, encrypted, torch, encrypted_torch):
