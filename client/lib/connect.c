@@ -29,16 +29,18 @@ static void destroy(tensord_client *client)
     free(client);
 }
 
-/* Unlike getpid, looking at this costs no system call. */
-static bool mark_as_parent(tensord_client *client, struct error *error)
+/* Unlike getpid, looking at the mark costs no system call. gVisor cannot wipe it. */
+static void mark_as_parent(tensord_client *client)
 {
+    client->pid = getpid();
     bool *mark = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mark == MAP_FAILED)
-        return error_no_memory(error);
-    client->is_parent = mark;
+        return;
     *mark = true;
-    return madvise(mark, 1, MADV_WIPEONFORK) == 0 ||
-           error_set_errno(error, errno, "cannot watch for forks");
+    if (madvise(mark, 1, MADV_WIPEONFORK) == 0)
+        client->is_parent = mark;
+    else
+        munmap(mark, 1);
 }
 
 static bool set_up(tensord_client *client, const struct tensord_connect_options *options,
@@ -57,8 +59,8 @@ static bool set_up(tensord_client *client, const struct tensord_connect_options 
     if (client->wake_fd < 0)
         return error_set_errno(error, errno, "cannot make an eventfd");
     struct tensor_key key = {.space = bytes_of_string(client->space)};
-    return tensor_key_check(&key, true, error) && mark_as_parent(client, error) &&
-           connection_ensure(&client->connection, error);
+    mark_as_parent(client);
+    return tensor_key_check(&key, true, error) && connection_ensure(&client->connection, error);
 }
 
 tensord_status tensord_connect(const struct tensord_connect_options *given_options,

@@ -16,14 +16,14 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
-static size_t page_size(void)
+size_t pages_page_size(void)
 {
     return (size_t)sysconf(_SC_PAGESIZE);
 }
 
 uint64_t pages_physical_bytes(void)
 {
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * page_size();
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * pages_page_size();
 }
 
 bool pages_measure(int fd, size_t *size, struct error *error)
@@ -50,11 +50,11 @@ bool pages_touch(struct pages pages, struct error *error)
 {
     if (madvise(pages.base, pages.size, MADV_POPULATE_WRITE) == 0)
         return true;
-    if (errno != EINVAL)
+    if (errno == ENOMEM || errno == EFAULT || errno == EHWPOISON)
         return error_set(error, STATUS_RESOURCE_EXHAUSTED, "cannot get %s of memory",
                          text_of_size(pages.size).text);
-    /* Before Linux 5.14. Reading a hole in a memfd fills it too. */
-    for (size_t at = 0, step = page_size(); at < pages.size; at += step)
+    /* Before Linux 5.14, or in a sandbox. Reading a hole in a memfd fills it too. */
+    for (size_t at = 0, step = pages_page_size(); at < pages.size; at += step)
         (void)*(volatile uint8_t *)(pages.base + at);
     return true;
 }

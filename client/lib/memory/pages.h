@@ -8,6 +8,8 @@ struct pages {
     size_t size;
 };
 
+size_t pages_page_size(void);
+
 /* The host's memory. */
 uint64_t pages_physical_bytes(void);
 

@@ -8,8 +8,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#define SMALL_PAGE_BYTES (4 * KIB)
-
 /* A fraction of what it takes to fill fresh memory. */
 #define RELEASE_WAIT_PER_MIB (50 * MICROSECOND)
 
@@ -81,7 +79,7 @@ static void wait_for_release(tensord_client *client, uint64_t size)
 static struct region *insist(tensord_client *client, uint64_t size, struct region *region,
                              bool others_may_yield, struct error *error)
 {
-    size_t exact = roundup(pool_extent(size), SMALL_PAGE_BYTES);
+    size_t exact = roundup(pool_extent(size), pages_page_size());
     for (int64_t pause = TRIM_PAUSE_FIRST; region && region->refusal; pause *= 2) {
         bool can_save = region->pages.size > exact || client->memory.idle_bytes;
         if (error->status != STATUS_RESOURCE_EXHAUSTED || (!can_save && !others_may_yield) ||

@@ -8,7 +8,7 @@
 
 bool client_is_inherited(const tensord_client *client, struct error *error)
 {
-    if (*client->is_parent)
+    if (client->is_parent ? *client->is_parent : client->pid == getpid())
         return false;
     if (error)
         error_set(error, STATUS_FAILED_PRECONDITION,

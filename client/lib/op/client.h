@@ -46,7 +46,8 @@ struct loop_descriptors {
 };
 
 struct tensord_client {
-    const bool *is_parent; /* in a page that a fork wipes */
+    const bool *is_parent; /* in a page that a fork wipes; NULL where the kernel cannot do that */
+    pid_t pid;
     pthread_mutex_t lock;
     size_t users;   /* the caller's handle, calls in progress, operations and the progress thread */
     uint64_t calls; /* ever */
