@@ -1,5 +1,7 @@
 """A new feature that meets an old end falls back, or fails and says what to upgrade."""
 
+import sys
+
 import numpy as np
 import pytest
 from cli_helpers import (
@@ -14,7 +16,7 @@ from cli_helpers import (
 )
 from harness import KIB, MIB, fails
 from harness.scenes import parked
-from versions import BOTH_WAYS
+from versions import BOTH_WAYS, run
 
 
 @pytest.fixture
@@ -53,8 +55,20 @@ def test_an_old_daemon_serves_what_the_library_does(daemons, new_command_on_old_
     assert np.array_equal(np.load(tmp_path / "x.npy"), SAMPLE[:, 1:])
 
 
-def test_an_old_peer_serves_a_low_priority_reader_that_waited_for_it(cluster, old, new):
-    source, destination = old.daemon(cluster), new.daemon(cluster, on=1)
+@pytest.mark.parametrize("option", ["priority='low'", "wait_for_peer=True"])
+def test_an_old_daemon_refuses_new_options_in_python(new, daemons, option):
+    program = f"""if True:
+        import sys, tensord
+        try:
+            tensord.connect(sys.argv[1]).receive("local", "x", {option})
+        except tensord.UnimplementedError as error:
+            print(error)
+    """
+    assert "upgrade" in run(sys.executable, "-c", program, daemons["old"].socket, env=new.package)
+
+
+def test_an_old_peer_serves_a_low_priority_reader_that_waited_for_it(local, old, new):
+    source, destination = old.daemon(local), new.daemon(local)
     source.stop()
     flags = ["--wait-for-peer", "--priority", "low", "--timeout", "10m", "--format", "raw"]
     reader = destination.start_ctl("get", source.address, "x", "-o", "-", *flags)
