@@ -410,9 +410,9 @@ static bool find_rank(const tensord_op *op, const struct tensord_broadcast_optio
                                    strcmp(options->hosts[i], daemon->host) == 0))
             *rank = i;
     }
-    return *rank < count ||
-           error_set(error, STATUS_INVALID_ARGUMENT,
-                     "%s is not among the %zu hosts: give its rank there", daemon->address, count);
+    return *rank < count || error_set(error, STATUS_INVALID_ARGUMENT,
+                                      "%s is not among the %zu hosts: give its position, or rank",
+                                      daemon->address, count);
 }
 
 static bool start(tensord_op *op, const void *argument, struct error *error)

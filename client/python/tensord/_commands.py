@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 
-from .daemon import private_daemon, program
+from .daemon import KEY_VARIABLE, private_daemon, program
 from .errors import Error
 
 
@@ -32,6 +34,14 @@ def _setting(text: str) -> tuple[str, str]:
     return key, value
 
 
+def spans_hosts(command: list[str], environment: Mapping[str, str]) -> bool:
+    """Whether the job has other hosts, going by torchrun's and Slurm's counts, or a shared key."""
+    counts = re.findall(r"--nnodes[ =](\S+)", " ".join(command))
+    counts += [environment.get(name, "") for name in ("PET_NNODES", "SLURM_NNODES")]
+    most = (count.rpartition(":")[2] for count in counts)  # an elastic job has MIN:MAX
+    return bool(environment.get(KEY_VARIABLE)) or any(each not in ("", "1") for each in most)
+
+
 def _parse_run() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tensord-run",
@@ -40,9 +50,8 @@ def _parse_run() -> argparse.Namespace:
     )
     parser.add_argument(
         "--listen",
-        default="127.0.0.1:0",
         metavar="ADDRESS",
-        help="default: %(default)s, a free port",
+        help="default: a free port; on every address for a job on several hosts, else on loopback",
     )
     parser.add_argument(
         "--set",
@@ -58,6 +67,8 @@ def _parse_run() -> argparse.Namespace:
         del options.command[0]
     if not options.command:
         parser.error("a command is needed")
+    if not options.listen:
+        options.listen = "0.0.0.0:0" if spans_hosts(options.command, os.environ) else "127.0.0.1:0"
     return options
 
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from . import _cluster
 from ._session import Session
 from ._sites import printable
 from ._steps import complete
@@ -90,6 +91,19 @@ class Table(Session):
     def status(self) -> dict[str, Any]:
         """What `tensorctl status --json` prints. So it is with `failures`, `waits` and `ping`."""
         return self._query("status")
+
+    def addresses(
+        self, source: Any = None, *, rank: int | None = None, ranks: int | None = None
+    ) -> list[str]:
+        """Every rank's `address`, in the order of the ranks. All of them must call it.
+
+        `source` is a process group of torch.distributed, by default the whole job's. Or it is a
+        store, with this process's `rank` and the number of `ranks`.
+        """
+        status = self.status()
+        key = status["key"] if status["key_count"] == 1 else ""
+        own = _cluster.Member(self.address, os.uname().nodename, key)
+        return _cluster.addresses(own, source, rank, ranks)
 
     def failures(self) -> dict[str, Any]:
         return self._query("failures")

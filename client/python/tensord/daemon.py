@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,7 +15,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from .client import Client, connect
-from .errors import UnavailableError
+from .errors import InvalidArgumentError, UnavailableError
+
+KEY_VARIABLE = "TENSORD_KEY"
 
 _START_TIMEOUT = 60.0
 _STOP_TIMEOUT = 30.0
@@ -44,6 +48,17 @@ def _new_folder_name() -> str:
     return os.path.join(short, f"tensord-{os.urandom(8).hex()}")
 
 
+def _file_of_key(key: str) -> IO[bytes]:
+    """A file without a name, so that the key outlives no job."""
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", key):
+        raise InvalidArgumentError(
+            f"{KEY_VARIABLE} must be 64 hexadecimal digits, as from `openssl rand -hex 32`"
+        )
+    file = tempfile.TemporaryFile(buffering=0)
+    file.write(key.encode())
+    return file
+
+
 class Daemon:
     """A running private daemon. See `private_daemon`."""
 
@@ -54,11 +69,20 @@ class Daemon:
         for key, value in settings.items():
             text = ("yes" if value else "no") if isinstance(value, bool) else value
             command += ["--set", f"{key}={text}"]
-        # The daemon stops when its input closes, as at this process's death. The new session keeps
-        # a terminal's Ctrl-C from stopping it before the job has cleaned up.
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stderr=log, start_new_session=True
-        )
+        with contextlib.ExitStack() as files:
+            inherited = []
+            if "daemon.key_file" not in settings and (key := os.getenv(KEY_VARIABLE, "").strip()):
+                inherited.append(files.enter_context(_file_of_key(key)).fileno())
+                command += ["--set", f"daemon.key_file=/proc/self/fd/{inherited[0]}"]
+            # The daemon stops when its input closes, as at this process's death. The new session
+            # keeps a terminal's Ctrl-C from stopping it before the job has cleaned up.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+                pass_fds=inherited,
+            )
         self._finalizer = weakref.finalize(self, _stop, self._process, folder)
         self.pid = self._process.pid
         _running.add(self)
@@ -106,7 +130,8 @@ def private_daemon(
     """Starts a daemon that ends with `stop`, with its `with` block, or with this process.
 
     Port 0 in `listen` is a free one; the result's `address` has it. `settings` are the ini's, as
-    `{"limits.memory": "8G"}`. Warnings go to `log`, by default this process's stderr.
+    `{"limits.memory": "8G"}`. Warnings go to `log`, by default this process's stderr. Without a
+    `daemon.key_file`, the cluster key is TENSORD_KEY if that is set, and else the user's own.
     """
     return Daemon({"daemon.listen": listen, "daemon.log_level": "warning", **(settings or {})}, log)
 
