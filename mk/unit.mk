@@ -23,6 +23,9 @@ $(filter $(BUILD)/tests/unit/client/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 		$(BUILD)/tests/unit/client.a $(BUILD)/libcli.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 	@$(LINK) -o $@ $^ $(COMMON_LIBS) $(CHECK_LIBS)
 
-.PHONY: unit
+.PHONY: unit flows-long
 unit: $(UNIT_PROGRAMS)
 	@set -e; for program in $^; do $$program; done
+
+flows-long: $(BUILD)/tests/unit/client/test_library_flow_faults
+	@TENSORD_FLOW_ROUNDS=500 $<

@@ -63,7 +63,7 @@ def run_ring(hosts, launch):
         )
     results = [job.finish(180, True) for job in jobs]
     assert [each.returncode for each in results] == [0, 0], results
-    return [each.stdout.strip() for each in results]
+    return [each.stdout.splitlines()[-1] for each in results]
 
 
 def under_srun(rank):

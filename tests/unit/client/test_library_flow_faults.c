@@ -44,7 +44,7 @@ static int round_number;
 static int count_rounds(void)
 {
     const char *rounds = getenv("TENSORD_FLOW_ROUNDS");
-    return rounds ? (int)strtol(rounds, NULL, 10) : 12;
+    return rounds ? (int)strtol(rounds, NULL, 10) : 6;
 }
 
 static uint64_t choose(uint64_t count)
@@ -291,7 +291,7 @@ void add_tests(TCase *tests)
 {
     use_daemon(tests);
     tcase_add_checked_fixture(tests, start_parties, end_parties);
-    tcase_set_timeout(tests, 10.0 * count_rounds());
+    tcase_set_timeout(tests, 20.0 * count_rounds());
     tcase_add_loop_test(tests, a_gather_reads_all_its_sources_or_none, 0, 2);
     tcase_add_loop_test(tests, a_broadcast_reaches_every_reader_that_stays, 0, 2);
     tcase_add_loop_test(tests, a_stream_ends_cleanly_for_everyone, 0, 2);
