@@ -24,8 +24,8 @@ ALL_CFLAGS = -std=gnu11 -pthread -fPIC -fno-semantic-interposition $(WARNINGS) $
 LINK = $(CC) $(ALL_CFLAGS) -Wl,--as-needed,-z,relro,-z,now $(LDFLAGS)
 
 COMMON_LIBS := -lprotobuf-c -lzip -ljansson -lxxhash -lm
-DAEMON_LIBS := -libverbs -levent_core -levent_extra -levent_openssl -levent_pthreads -lssl \
-	-lcrypto -linih -lsystemd $(COMMON_LIBS)
+DAEMON_LIBS := -levent_core -levent_extra -levent_openssl -levent_pthreads -lssl \
+	-lcrypto -linih -ldl $(COMMON_LIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(1))

@@ -27,14 +27,12 @@ lint-python: conda-environment
 	@$(CONDA_PREFIX_DIR)/bin/ruff check --quiet
 	@$(CONDA_PREFIX_DIR)/bin/ruff format --check --quiet
 
-# Only the verbs headers and library are taken, so that OpenSSL and the rest stay Debian's.
+# Only the verbs headers are taken, so that OpenSSL and the rest stay Debian's.
 RDMA_CORE_BUILD := $(abspath $(BUILD)/rdma-core)
 test-rdma-core: rdma-core-environment
 	@mkdir -p $(RDMA_CORE_BUILD)/include
 	@ln -sf $(addprefix $(RDMA_CORE_DIR)/include/,infiniband rdma) $(RDMA_CORE_BUILD)/include
-	@ln -sf $(RDMA_CORE_DIR)/lib/libibverbs.so* $(RDMA_CORE_DIR)/lib/libnl*.so.* $(RDMA_CORE_BUILD)
 	@$(MAKE) BUILD=$(RDMA_CORE_BUILD) CFLAGS=-Og CPPFLAGS='-isystem $(RDMA_CORE_BUILD)/include' \
-		LDFLAGS='-L$(RDMA_CORE_BUILD) -Wl,-rpath,$(RDMA_CORE_BUILD)' $(RDMA_CORE_BUILD)/tensord
-	@ldd $(RDMA_CORE_BUILD)/tensord | grep -q $(RDMA_CORE_BUILD)/libibverbs
+		$(RDMA_CORE_BUILD)/tensord
 	@$(RDMA_CORE_BUILD)/tensord --check --quiet
 	@echo "built against $$(basename $(RDMA_CORE_DIR)/conda-meta/rdma-core-*.json .json)"

@@ -2,6 +2,7 @@
 
 #include "common/json.h"
 #include "common/text.h"
+#include "daemon/libsystemd.h"
 #include "daemon/report/log_queue.h"
 
 #include <ctype.h>
@@ -58,7 +59,7 @@ static bool stderr_is_journal(void)
 void log_configure(enum log_level level, enum log_format format)
 {
     lowest_level = level;
-    if (format == FORMAT_AUTO && stderr_is_journal())
+    if (format == FORMAT_AUTO && stderr_is_journal() && libsystemd())
         chosen_output = OUTPUT_JOURNAL;
     else
         chosen_output = format == FORMAT_JSON ? OUTPUT_JSON : OUTPUT_TEXT;

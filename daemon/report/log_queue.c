@@ -1,5 +1,7 @@
 #include "daemon/report/log_queue.h"
 
+#include "daemon/libsystemd.h"
+
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
@@ -8,9 +10,6 @@
 #include <sys/queue.h>
 #include <sys/uio.h>
 #include <unistd.h>
-
-#define SD_JOURNAL_SUPPRESS_LOCATION
-#include <systemd/sd-journal.h>
 
 #define JOURNAL_FIELDS_MAX 48
 
@@ -24,7 +23,7 @@ struct queued_entry {
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t filled;
-    pthread_cond_t emptied;
+    pthread_cond_t emptied;              /* made with the thread, to wait by the monotonic clock */
     STAILQ_HEAD(, queued_entry) entries; /* the first stays here while it is written */
     size_t bytes;
     uint64_t lost;
@@ -33,7 +32,6 @@ static struct {
 } queue = {
     .lock = PTHREAD_MUTEX_INITIALIZER,
     .filled = PTHREAD_COND_INITIALIZER,
-    .emptied = PTHREAD_COND_INITIALIZER,
     .entries = STAILQ_HEAD_INITIALIZER(queue.entries),
 };
 
@@ -60,7 +58,7 @@ static void write_to_journal(const struct queued_entry *entry)
         fields[count] = (struct iovec){entry->data + at, strlen(entry->data + at)};
         at += fields[count].iov_len + 1;
     }
-    if (sd_journal_sendv(fields, count) >= 0)
+    if (libsystemd() && libsystemd()->journal_sendv(fields, count) >= 0)
         return;
     const char *message = entry->data + strlen("MESSAGE=");
     write_to_stderr(message, strlen(message));
@@ -113,6 +111,12 @@ static void *write_entries(void *unused)
  */
 static bool start_thread(void)
 {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&queue.emptied, &attributes);
+    pthread_condattr_destroy(&attributes);
+
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -123,6 +127,8 @@ static bool start_thread(void)
     if (queue.has_thread) {
         pthread_setname_np(thread, "log");
         pthread_detach(thread);
+    } else {
+        pthread_cond_destroy(&queue.emptied);
     }
     return queue.has_thread;
 }
@@ -163,7 +169,7 @@ void log_queue_drain(int64_t limit)
     while (!queue.has_thread && !STAILQ_EMPTY(&queue.entries))
         write_first_entry();
     while (queue.has_thread && (!STAILQ_EMPTY(&queue.entries) || queue.lost))
-        if (pthread_cond_clockwait(&queue.emptied, &queue.lock, CLOCK_MONOTONIC, &deadline))
+        if (pthread_cond_timedwait(&queue.emptied, &queue.lock, &deadline))
             break;
     pthread_mutex_unlock(&queue.lock);
 }

@@ -151,7 +151,8 @@ bool rdma_is_expected(struct rdma *rdma)
 {
     const struct survey *survey = rdma_survey(rdma);
     const struct settings *settings = rdma_context(rdma)->settings;
-    return survey->kernel_has_adapters || (survey->list_errno && survey->list_errno != ENOSYS) ||
+    bool lacks_support = survey->list_errno == ENOSYS || survey->list_errno == ELIBACC;
+    return survey->kernel_has_adapters || (survey->list_errno && !lacks_support) ||
            settings->transport == TRANSPORT_RDMA || settings->rdma.device.count;
 }
 

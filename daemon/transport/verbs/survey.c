@@ -1,5 +1,7 @@
 #include "daemon/transport/verbs/survey.h"
 
+#include "daemon/transport/verbs/library.h"
+
 #include <errno.h>
 #include <glob.h>
 #include <stdio.h>
@@ -163,6 +165,8 @@ void survey_release(struct survey *survey)
 
 const char *survey_why_empty(const struct survey *survey)
 {
+    if (survey->list_errno == ELIBACC)
+        return verbs_library_problem();
     if (survey->list_errno == ENOSYS)
         return "no RDMA device: the kernel has no RDMA support loaded";
     return survey->list_errno ? "the RDMA devices cannot be listed" : "no RDMA device";

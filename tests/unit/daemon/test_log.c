@@ -1,3 +1,4 @@
+#include "daemon/libsystemd.h"
 #include "daemon/report/log.h"
 #include "daemon/report/log_queue.h"
 #include "tests/unit/daemon/report_fixture.h"
@@ -9,12 +10,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#define SD_JOURNAL_SUPPRESS_LOCATION
-#include <systemd/sd-journal.h>
-
 /* In place of libsystemd's, so that the fields land in the fixture's log and not in the machine's.
  */
-int sd_journal_sendv(const struct iovec *iov, int n)
+static int send_to_fixture(const struct iovec *iov, int n)
 {
     for (int i = 0; i < n; i++)
         dprintf(STDERR_FILENO, "[%.*s]", (int)iov[i].iov_len, (const char *)iov[i].iov_base);
@@ -38,6 +36,8 @@ START_TEST(the_journal_gets_fields_only_if_it_is_our_stderr)
     snprintf(stream, sizeof(stream), "%ju:%ju", (uintmax_t)status.st_dev,
              (uintmax_t)status.st_ino + (uintmax_t)_i);
     setenv("JOURNAL_STREAM", stream, 1);
+    ck_assert_ptr_nonnull(libsystemd());
+    libsystemd()->journal_sendv = send_to_fixture;
     log_configure(LEVEL_INFO, FORMAT_AUTO);
     json_t *fields = json_pack("{ss si sn s[i]}", "name", "a\nb", "step", 7, "dtype", "shape", 2);
     log_with_fields(LEVEL_ERROR, "failed\n  here", "failure", fields);
