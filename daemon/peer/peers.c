@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <strings.h>
+#include <unistd.h>
 
 bool error_stopping(struct error *error)
 {
@@ -21,10 +22,17 @@ bool remember_text(char **kept, const char *text)
     return true;
 }
 
+/* The daemon starts only where the kernel gives random numbers, so this does not fail. */
+static void fill_randomly(void *secret, size_t size)
+{
+    if (getentropy(secret, size) < 0)
+        abort();
+}
+
 uint64_t random_token(void)
 {
     uint64_t token;
-    arc4random_buf(&token, sizeof(token));
+    fill_randomly(&token, sizeof(token));
     return token | 1;
 }
 
@@ -88,7 +96,7 @@ static void use_key_without_file(struct peers *peers, struct bytes inherited)
     if (inherited.size)
         memcpy(keys.secrets[0], inherited.data, CLUSTER_KEY_SIZE);
     else
-        arc4random_buf(keys.secrets[0], CLUSTER_KEY_SIZE);
+        fill_randomly(keys.secrets[0], CLUSTER_KEY_SIZE);
     peers_set_keys(peers, &keys);
     explicit_bzero(&keys, sizeof(keys));
     peers->key_has_no_file = true;

@@ -14,6 +14,7 @@
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* The most that one step moves, which bounds the wait of the other direction and of a stop. */
@@ -189,7 +190,7 @@ static void *run(void *argument)
 {
     struct pump *pump = argument;
     pthread_setname_np(pthread_self(), "tensord-bulk");
-    id_t self = (id_t)gettid();
+    id_t self = (id_t)syscall(SYS_gettid);
     setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + NICENESS);
 
     struct thread_state state = {0};
@@ -231,14 +232,11 @@ struct pump *pump_new(int notify_fd)
 /* Returns 0 or an errno. The thread takes no signal, so sendfile's SIGPIPE does no harm. */
 static int start_thread(struct pump *pump)
 {
-    pthread_attr_t attributes;
-    sigset_t all;
+    sigset_t all, before;
     sigfillset(&all);
-    pthread_attr_init(&attributes);
-    int failure = pthread_attr_setsigmask_np(&attributes, &all);
-    if (!failure)
-        failure = pthread_create(&pump->thread, &attributes, run, pump);
-    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int failure = pthread_create(&pump->thread, NULL, run, pump);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return failure;
 }
 
