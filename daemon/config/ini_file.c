@@ -2,6 +2,7 @@
  * for more of the last value, and keep comments, so it is fed lines that are already clean. */
 #include "daemon/config/ini_file.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <iconv.h>
 #include <ini.h>
@@ -127,16 +128,43 @@ static bool read_title(struct reader *reader, char *line)
 }
 
 /* "KEY: VALUE" will do, but the colon of an address is no separator. */
-static bool check_setting(const char *line, size_t room, struct error *error)
+static bool check_setting(const char *line, struct error *error)
 {
     const char *separator = line + strcspn(line, "=:");
     if (separator == line || !*separator || (*separator == ':' && !strchr(" \t", separator[1])))
         return error_set(error, STATUS_INVALID_ARGUMENT, "expected KEY = VALUE, not \"%.100s\"",
                          line);
-    if (strlen(line) >= MIN(room, INI_LINE_SIZE_MAX))
+    if (strlen(line) >= INI_LINE_SIZE_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT, "the line is longer than %llu KiB",
                          INI_LINE_SIZE_MAX / KIB);
     return true;
+}
+
+static int on_setting(void *argument, const char *section, const char *name, const char *value)
+{
+    (void)section;
+    struct reader *reader = argument;
+    char origin[PATH_MAX + 16];
+    snprintf(origin, sizeof(origin), "%s:%u", reader->path, reader->line);
+    /* Both point into the line, which inih lets a handler change. */
+    struct config_entry entry = {entry_value(reader->section, (char *)value), origin, reader->path};
+    reader->failed = !entries_set(reader->entries, reader->section, entry_unwrap((char *)name),
+                                  entry, reader->error);
+    return !reader->failed;
+}
+
+/* Upstream's inih fixes its options when it is built: lines of 200 bytes, a comment at a semicolon
+ * even inside quotes, and more of the last value after an indent. */
+static bool inih_would_misread(const char *line, size_t room)
+{
+    return strlen(line) + sizeof("\r\n") > room || strchr(line, ';') || isspace((uint8_t)*line);
+}
+
+static void split_without_inih(struct reader *reader, char *line)
+{
+    char *value = line;
+    const char *name = strsep(&value, "=:");
+    on_setting(reader, NULL, name, value);
 }
 
 static char *next_setting(char *buffer, int room, void *argument)
@@ -146,25 +174,14 @@ static char *next_setting(char *buffer, int room, void *argument)
         char *line = take_line(reader);
         if (line && *line == '[')
             reader->failed = !read_title(reader, line);
-        else if (!line || (*line && !check_setting(line, (size_t)room, reader->error)))
+        else if (!line || (*line && !check_setting(line, reader->error)))
             reader->failed = true;
+        else if (inih_would_misread(line, (size_t)room))
+            split_without_inih(reader, line);
         else if (*line)
             return memcpy(buffer, line, strlen(line) + 1);
     }
     return NULL;
-}
-
-static int on_setting(void *argument, const char *section, const char *name, const char *value)
-{
-    (void)section;
-    struct reader *reader = argument;
-    char origin[PATH_MAX + 16];
-    snprintf(origin, sizeof(origin), "%s:%u", reader->path, reader->line);
-    /* Both point into inih's line, which it lets a handler change. */
-    struct config_entry entry = {entry_value(reader->section, (char *)value), origin, reader->path};
-    reader->failed = !entries_set(reader->entries, reader->section, entry_unwrap((char *)name),
-                                  entry, reader->error);
-    return !reader->failed;
 }
 
 bool ini_file_read(json_t *entries, const char *path, struct error *error)
@@ -176,10 +193,6 @@ bool ini_file_read(json_t *entries, const char *path, struct error *error)
     convert_utf16(&text, &size);
     text[size] = '\0';
 
-    ini_use_stack = false;
-    ini_initial_alloc = ini_max_line = INI_LINE_SIZE_MAX + 3;
-    ini_allow_multiline = ini_allow_inline_comments = false;
-    ini_stop_on_first_error = true;
     struct reader reader = {entries, path, text, text + size, .section = "", .error = error};
     int result = ini_parse_stream(next_setting, &reader, on_setting, &reader);
     free(text);

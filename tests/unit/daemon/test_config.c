@@ -124,6 +124,11 @@ START_TEST(long_lines_and_titles_stay_whole)
     ck_assert(settings.tcp.encrypt);
     ck_assert(load_long("[rdma]\ndevice = a,", 100000, "b"));
     ck_assert_str_eq(settings.rdma.device.items[1], "b");
+    for (int width = 180; width < 200; width++) { /* around inih's own limit */
+        ck_assert(load_long("[rdma]\ndevice = a,", width, "b"));
+        ck_assert_str_eq(settings.rdma.device.items[1], "b");
+    }
+    ck_assert(load_long("[peers]\na", 254, "= host"));
     ck_assert(load_long("[namespace a", 200, "b]"));
     ck_assert_uint_eq(strlen(settings.grants[0].space), 200);
     ck_assert(!load_long("[rdma]\ndevice = a,", INI_LINE_SIZE_MAX, "b"));
