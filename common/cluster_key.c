@@ -4,10 +4,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define FILE_SIZE_MAX (16 * KIB)
@@ -97,13 +100,27 @@ static bool is_credential(const char *path)
     return size && strncmp(path, folder, size) == 0 && strrchr(path, '/') == path + size;
 }
 
-bool cluster_key_check_mode(const char *path, mode_t mode, struct error *error)
+/* Kubernetes mounts a Secret as a read-only tmpfs. */
+static bool is_mounted_secret(const char *path)
 {
-    mode_t forbidden = S_IROTH | S_IWOTH | S_IWGRP | (is_credential(path) ? 0 : S_IRGRP);
+    struct statfs mount;
+    return statfs(path, &mount) == 0 && mount.f_type == TMPFS_MAGIC && (mount.f_flags & ST_RDONLY);
+}
+
+bool cluster_key_check_mode(const char *path, const struct stat *file, struct error *error)
+{
+    bool is_secret = is_mounted_secret(path);
+    /* A pod's fsGroup becomes the file's group, which may read it, and a group of each process. */
+    bool is_for_pod = is_secret && (file->st_gid == getegid() || group_member(file->st_gid));
+    mode_t mode = file->st_mode & ALLPERMS;
+    mode_t forbidden =
+        S_IROTH | S_IWOTH | S_IWGRP | (is_for_pod || is_credential(path) ? 0 : S_IRGRP);
     return !(mode & forbidden) ||
            error_set(error, STATUS_PERMISSION_DENIED,
-                     "other users can %s the key file %s (mode %04o): run `chmod 600` on it",
-                     mode & (S_IROTH | S_IRGRP) ? "read" : "write", path, mode & ALLPERMS);
+                     "other users can %s the key file %s (mode %04o): %s",
+                     mode & (S_IROTH | S_IRGRP) ? "read" : "write", path, mode,
+                     is_secret ? "mount it with mode 0400, a Secret's `defaultMode`"
+                               : "run `chmod 600` on it");
 }
 
 /* `text` has room for FILE_SIZE_MAX bytes and a terminator. */
@@ -115,7 +132,7 @@ static bool read_private_file(int fd, const char *path, char *text, struct error
     if (!S_ISREG(file.st_mode))
         return error_set(error, STATUS_INVALID_ARGUMENT, "the key file %s is not a regular file",
                          path);
-    if (!cluster_key_check_mode(path, file.st_mode, error))
+    if (!cluster_key_check_mode(path, &file, error))
         return false;
     ssize_t size = read(fd, text, FILE_SIZE_MAX + 1);
     if (size < 0)

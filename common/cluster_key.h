@@ -4,7 +4,7 @@
 
 #include "common/error.h"
 
-#include <sys/types.h>
+#include <sys/stat.h>
 
 #define CLUSTER_KEY_SIZE 32
 #define CLUSTER_KEYS_MAX 8
@@ -18,11 +18,12 @@ struct cluster_keys {
  * is already there is left alone and gives ALREADY_EXISTS. */
 bool cluster_key_generate(const char *path, struct error *error);
 
-/* Refuses a file that other users can read or write. The caller wipes `keys` after use. */
+/* Refuses a file that other users can read or write, but for a Kubernetes Secret that our own
+ * group can read. The caller wipes `keys` after use. */
 bool cluster_keys_read(const char *path, struct cluster_keys *keys, struct error *error);
 
 /* That refusal alone, for a file that the caller may not open. */
-bool cluster_key_check_mode(const char *path, mode_t mode, struct error *error);
+bool cluster_key_check_mode(const char *path, const struct stat *file, struct error *error);
 
 /* As cluster_keys_read, but a missing file is generated first, with its folders. Daemons that share
  * a home and start together all get one key. */
