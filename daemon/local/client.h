@@ -48,7 +48,7 @@ struct local {
 struct client {
     struct caller caller;
     struct local *local;
-    struct identity identity;
+    struct client_identity identity;
     char process[PROCESS_NAME_MAX + 1];
     uint64_t features;
     bool is_operator; /* root, or the daemon's own user */

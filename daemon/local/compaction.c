@@ -65,7 +65,7 @@ bool compaction_hurry(struct local *local)
 {
     if (!TAILQ_EMPTY(&local->wasteful))
         schedule(local, 0);
-    return !TAILQ_EMPTY(&local->wasteful);
+    return local->is_compacting || !TAILQ_EMPTY(&local->wasteful);
 }
 
 void compaction_forget(struct client *client)
@@ -175,7 +175,7 @@ static void finish_batch(struct job *job)
     caller_unref(&batch->client->caller);
     free(batch);
     local->is_compacting = false;
-    /* Everything that the pass itself frees asks for another, which can wait. */
+    /* A pass frees ranges, and so asks for another pass over its client. That one can wait. */
     const struct client *next = TAILQ_FIRST(&local->wasteful);
     if (next)
         schedule(local, next->is_being_compacted || TAILQ_NEXT(next, in_wasteful) ? 0 : PATIENCE);

@@ -10,7 +10,7 @@
 /* A group's entry lists all its members, which can be many. */
 #define ENTRY_SIZE_MAX (16 * MIB)
 
-bool identity_read(struct identity *identity, int fd, struct error *error)
+bool identity_read(struct client_identity *identity, int fd, struct error *error)
 {
     socklen_t size = sizeof(identity->credentials);
     if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &identity->credentials, &size) < 0)
@@ -58,7 +58,7 @@ static void find_name(bool is_user, unsigned id, char name[TENSOR_SPACE_MAX + 1]
     }
 }
 
-void identity_look_up(struct identity *identity)
+void identity_look_up(struct client_identity *identity)
 {
     find_name(true, identity->credentials.uid, identity->user);
     size_t size;
@@ -73,7 +73,7 @@ void identity_look_up(struct identity *identity)
     fclose(groups);
 }
 
-void identity_free(struct identity *identity)
+void identity_free(struct client_identity *identity)
 {
     free(identity->groups);
     free(identity->group_ids);

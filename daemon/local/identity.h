@@ -6,7 +6,7 @@
 
 #include <sys/socket.h>
 
-struct identity {
+struct client_identity {
     struct ucred credentials;
     char user[TENSOR_SPACE_MAX + 1]; /* "uid:1234" for a user without a usable name */
     char *groups;                    /* names or "gid:1234", with commas; the holder frees it */
@@ -15,9 +15,9 @@ struct identity {
 };
 
 /* Reads the socket's credentials. It does not block. */
-bool identity_read(struct identity *identity, int fd, struct error *error);
+bool identity_read(struct client_identity *identity, int fd, struct error *error);
 
 /* Finds the names. It may ask a directory server, so it belongs on a worker. */
-void identity_look_up(struct identity *identity);
+void identity_look_up(struct client_identity *identity);
 
-void identity_free(struct identity *identity);
+void identity_free(struct client_identity *identity);

@@ -15,7 +15,7 @@ struct table_share {
     size_t size;
 };
 
-struct table_load {
+struct table_request {
     struct pending_reply *pending;
     struct client_table *table;
 };
@@ -80,7 +80,7 @@ static bool check_share(const struct client *client, const struct client_table *
 
 static void on_loaded(void *argument, const struct error *error)
 {
-    struct table_load *load = argument;
+    struct table_request *load = argument;
     struct client *client = load->pending->client;
     struct error refusal;
     client_table_count(client, load->table);
@@ -101,7 +101,7 @@ static bool check_room(struct client *client, uint32_t number, struct error *err
     return bookkeeping_check(client->caller.account, TABLE_OVERHEAD, error);
 }
 
-static void table_load_free(struct client *client, struct table_load *load)
+static void table_request_free(struct client *client, struct table_request *load)
 {
     if (load && load->table)
         table_free(client->caller.account, &client->tables, load->table);
@@ -110,14 +110,14 @@ static void table_load_free(struct client *client, struct table_load *load)
     free(load);
 }
 
-static struct table_load *table_load_new(struct client *client, uint64_t id, uint32_t number,
-                                         struct error *error)
+static struct table_request *table_request_new(struct client *client, uint64_t id, uint32_t number,
+                                               struct error *error)
 {
-    struct table_load *load = calloc(1, sizeof(*load));
+    struct table_request *load = calloc(1, sizeof(*load));
     if (load && (load->pending = pending_reply_new(client, id, NULL, error)) &&
         (load->table = client_table_new(client, number)))
         return load;
-    table_load_free(client, load);
+    table_request_free(client, load);
     error_no_memory(error);
     return NULL;
 }
@@ -134,15 +134,15 @@ bool client_add_table(struct client *client, uint64_t id, const Pb__AddTable *ad
     };
     if (add->has_descriptor && source.fd < 0)
         return false;
-    struct table_load *load = check_room(client, add->table, error)
-                                  ? table_load_new(client, id, add->table, error)
-                                  : NULL;
+    struct table_request *load = check_room(client, add->table, error)
+                                     ? table_request_new(client, id, add->table, error)
+                                     : NULL;
     if (!load && source.fd >= 0)
         login_close(client->stream.login, source.fd);
     if (load && (load->table->ticket = debug_store_add(client->local->services.debug_store, &source,
                                                        on_loaded, load, error)))
         return true;
-    table_load_free(client, load);
+    table_request_free(client, load);
     return false;
 }
 

@@ -33,6 +33,28 @@ static struct range_list *random_list(unsigned *seed, uint64_t limit, uint64_t *
     return list;
 }
 
+START_TEST(a_slice_has_the_bytes_of_its_part_of_the_stream)
+{
+    static uint64_t offsets[STREAM_MAX];
+    for (unsigned round = 0; round < 2000; round++) {
+        unsigned seed = round;
+        struct range_list *list = random_list(&seed, 400, offsets);
+        if (list->bytes) {
+            uint64_t start = (uint64_t)rand_r(&seed) % list->bytes;
+            uint64_t bytes = 1 + (uint64_t)rand_r(&seed) % (list->bytes - start);
+            struct range_list *slice = range_list_slice(list, start, bytes, &error);
+            struct range_walk walk = {.layout = slice};
+            uint64_t same = 0;
+            while (same < bytes && range_walk_at(&walk, same, 1).offset == offsets[start + same])
+                same++;
+            ck_assert(slice->bytes == bytes && same == bytes && slice->count <= list->count + 2);
+            free(slice);
+        }
+        free(list);
+    }
+}
+END_TEST
+
 START_TEST(walk_agrees_with_listing_every_byte)
 {
     static uint64_t in_memory[STREAM_MAX];
@@ -78,5 +100,6 @@ END_TEST
 void add_tests(TCase *tests)
 {
     tcase_add_test(tests, walk_agrees_with_listing_every_byte);
+    tcase_add_test(tests, a_slice_has_the_bytes_of_its_part_of_the_stream);
     tcase_add_loop_test(tests, overflow_and_excess_are_refused, 0, ARRAY_SIZE(refused));
 }
