@@ -15,6 +15,7 @@
 #include <event2/event.h>
 #include <event2/thread.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -184,6 +185,8 @@ __attribute__((noreturn)) static void check_take_over(struct process *process)
 static int serve(struct process *process, int socket_fd)
 {
     signal(SIGPIPE, SIG_IGN);
+    /* Otherwise malloc merges a million small freed blocks in one call, and stalls the loop. */
+    mallopt(M_MXFAST, 0);
     raise_soft_limit(RLIMIT_MEMLOCK);
     raise_soft_limit(RLIMIT_NOFILE);
     log_configure(process->settings->log_level, process->settings->log_format);

@@ -83,7 +83,8 @@ struct rv_peer {
     TAILQ_HEAD(, receive) receives;
     TAILQ_HEAD(, receive) unsent_settles;
     TAILQ_HEAD(, receive) settles; /* not yet acknowledged, oldest first */
-    uint64_t settles_sent;         /* these three count on the present link */
+    uint64_t settles_sent;         /* these four count on the present link */
+    uint64_t settles_covered;      /* by the peer's acknowledgements */
     uint64_t settles_seen;
     uint64_t settles_acknowledged;
     struct timer acknowledge_timer;

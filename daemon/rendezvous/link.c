@@ -56,7 +56,8 @@ static bool step(struct rendezvous *rv, struct sweep *sweep)
 {
     (void)rv;
     struct rv_peer *peer = CONTAINER_OF(sweep, struct rv_peer, sweep);
-    return settles_resend_one(peer) || catch_up_one_serve(peer) || review_one_receive(peer);
+    return settles_forget_one(peer) || settles_resend_one(peer) || catch_up_one_serve(peer) ||
+           review_one_receive(peer);
 }
 
 static void free_if_forgotten(struct rendezvous *rv, struct sweep *sweep)

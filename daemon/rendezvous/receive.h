@@ -160,6 +160,7 @@ void receive_settle(struct receive *receive);
 void settles_on_link_down(struct rv_peer *peer);
 /* Sends one that a lost link left unacknowledged, or drops it if the peer is forgotten. */
 bool settles_resend_one(struct rv_peer *peer);
-/* Forgets the SETTLEs up to that number, and may free their receives. */
+/* Has the peer's sweep forget the SETTLEs up to that number, and free their receives. */
 void settles_forget(struct rv_peer *peer, uint64_t number);
+bool settles_forget_one(struct rv_peer *peer);
 void settles_count_one_seen(struct rv_peer *peer);

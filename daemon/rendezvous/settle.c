@@ -53,7 +53,8 @@ void receive_settle(struct receive *receive)
 
 void settles_on_link_down(struct rv_peer *peer)
 {
-    peer->settles_sent = peer->settles_seen = peer->settles_acknowledged = 0;
+    peer->settles_sent = peer->settles_covered = peer->settles_seen = peer->settles_acknowledged =
+        0;
     TAILQ_CONCAT(&peer->unsent_settles, &peer->settles, link_in_settles);
     timer_clear(peer->rv, &peer->acknowledge_timer);
 }
@@ -75,15 +76,19 @@ bool settles_resend_one(struct rv_peer *peer)
 
 void settles_forget(struct rv_peer *peer, uint64_t number)
 {
-    struct receive *receive;
-    struct receive *next;
-    TAILQ_FOREACH_SAFE (receive, &peer->settles, link_in_settles, next) {
-        if (receive->settle_number > number)
-            return;
-        TAILQ_REMOVE(&peer->settles, receive, link_in_settles);
-        receive->owes_settle = false;
-        receive_free_if_unused(receive);
-    }
+    peer->settles_covered = MAX(peer->settles_covered, MIN(number, peer->settles_sent));
+    sweep_queue(peer->rv, &peer->sweep);
+}
+
+bool settles_forget_one(struct rv_peer *peer)
+{
+    struct receive *receive = TAILQ_FIRST(&peer->settles);
+    if (!receive || receive->settle_number > peer->settles_covered)
+        return false;
+    TAILQ_REMOVE(&peer->settles, receive, link_in_settles);
+    receive->owes_settle = false;
+    receive_free_if_unused(receive);
+    return true;
 }
 
 static void acknowledge(struct rv_peer *peer)

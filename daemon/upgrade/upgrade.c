@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define CHECK_PATIENCE (20 * SECOND)
+#define CHECK_PATIENCE (40 * SECOND)
 #define CHECKED_BYTES_PER_SECOND (20 * MIB)
 #define POLL_INTERVAL MILLISECOND
 #define TABLE_PATIENCE (2 * SECOND)

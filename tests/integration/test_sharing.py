@@ -48,7 +48,7 @@ def add_user_data(daemon, client, user, number):
 
 
 def add_debug_table(daemon, client, user, number):
-    table = tuple((handle, 0, f"op{user}.{number}", None) for handle in range(500))
+    table = tuple((handle, -1, f"op{user}.{number}", None) for handle in range(500))
     with zipfile.ZipFile(path := f"{daemon.folder}/{user}.{number}.ptl", "w") as file:
         file.writestr("model/callstack_debug_map.pkl", pickle.dumps(table, protocol=2))
     client.add_archive(path)
