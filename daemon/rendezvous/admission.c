@@ -5,7 +5,7 @@
 #define PART_MIN (128 * KIB)
 /* A smaller tensor counts as this much, which bounds the number of permits. */
 #define PERMIT_MIN (16 * KIB)
-#define PARTS_PER_USER 4
+#define PARTS_PER_USER 64
 
 /* Low priority's window follows the time that its parts take: it grows until they queue for this
  * long somewhere on the way, which is then all that an urgent tensor has to wait. */
@@ -80,8 +80,9 @@ static enum room measure_part(const struct receive *receive, uint64_t *part)
     const struct inflow *inflow = inflow_of(receive);
     uint64_t window = window_of(rv, receive->is_low_priority);
     uint64_t share = window / inlet->users;
-    uint64_t even = share / MIN(inflow->receives, PARTS_PER_USER);
-    *part = MIN(MAX(MIN(even, window / 3 * 2), floor_of(rv, PART_MIN)), missing_bytes(receive));
+    /* One part more than there are receives, so that the user's next one finds room at once. */
+    uint64_t even = share / MIN(inflow->receives + 1, PARTS_PER_USER);
+    *part = MIN(MAX(even, floor_of(rv, PART_MIN)), missing_bytes(receive));
     *part = MAX(*part, 1);
     if (inflow->bytes && inflow->bytes + *part > share)
         return ROOM_NOT_FOR_THIS_USER;
