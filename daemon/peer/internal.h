@@ -197,14 +197,14 @@ static inline bool link_is_encrypted(const struct link *link)
 /* peers.c */
 
 /* What the binary before an upgrade left. A fresh start has -1 and two empty texts. */
-struct inheritance {
+struct peers_inheritance {
     int listener_fd;
     struct bytes key_without_file;
     struct bytes address;
 };
 
 struct peers *peers_start(struct context *context, struct rendezvous *rv,
-                          const struct inheritance *inherited, struct error *error);
+                          const struct peers_inheritance *inherited, struct error *error);
 
 /* Says that this daemon is stopping, and returns false. */
 bool error_stopping(struct error *error);

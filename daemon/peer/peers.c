@@ -115,7 +115,8 @@ static bool meet_self(struct peers *peers, struct error *error)
     return link_to_self(peers->local, error);
 }
 
-static bool start(struct peers *peers, const struct inheritance *inherited, struct error *error)
+static bool start(struct peers *peers, const struct peers_inheritance *inherited,
+                  struct error *error)
 {
     const struct settings *settings = settings_of(peers);
     if (!(peers->tls = tls_new(error)) || !load_keys(peers, error) ||
@@ -135,7 +136,7 @@ static bool start(struct peers *peers, const struct inheritance *inherited, stru
 }
 
 struct peers *peers_start(struct context *context, struct rendezvous *rv,
-                          const struct inheritance *inherited, struct error *error)
+                          const struct peers_inheritance *inherited, struct error *error)
 {
     struct peers *peers = calloc(1, sizeof(*peers));
     if (!peers) {
@@ -154,7 +155,7 @@ struct peers *peers_start(struct context *context, struct rendezvous *rv,
 
 struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error)
 {
-    return peers_start(context, rv, &(struct inheritance){.listener_fd = -1}, error);
+    return peers_start(context, rv, &(struct peers_inheritance){.listener_fd = -1}, error);
 }
 
 const char *peers_address(const struct peers *peers)

@@ -2,6 +2,7 @@
 
 #include <openssl/err.h>
 #include <openssl/hmac.h>
+#include <openssl/kdf.h>
 #include <openssl/ssl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,6 +66,16 @@ static bool configure(SSL_CTX *context)
            SSL_CTX_set_ciphersuites(context, SUITE_NAME) && SSL_CTX_set_num_tickets(context, 0);
 }
 
+/* OpenSSL builds its tables of algorithms at their first use, which would otherwise take
+ * milliseconds of the loop's time in the first handshake. */
+static void load_algorithms(void)
+{
+    EVP_PKEY_free(EVP_PKEY_Q_keygen(NULL, NULL, "X25519"));
+    EVP_KDF_free(EVP_KDF_fetch(NULL, "TLS13-KDF", NULL));
+    EVP_MAC_free(EVP_MAC_fetch(NULL, "HMAC", NULL));
+    ERR_clear_error();
+}
+
 struct tls *tls_new(struct error *error)
 {
     struct tls *tls = calloc(1, sizeof(*tls));
@@ -72,6 +83,7 @@ struct tls *tls_new(struct error *error)
         error_no_memory(error);
         return NULL;
     }
+    load_algorithms();
     tls->context = SSL_CTX_new(TLS_method());
     if (tls->context && configure(tls->context) && SSL_CTX_set_app_data(tls->context, tls))
         return tls;

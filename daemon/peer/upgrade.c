@@ -192,7 +192,7 @@ struct peers *peers_take_over(struct context *context, struct rendezvous *rv, st
     Pb__SavedPeers *saved = read_saved(input, error);
     if (!saved)
         return NULL;
-    struct inheritance inherited = {
+    struct peers_inheritance inherited = {
         .listener_fd = saved->listener_fd,
         .key_without_file = bytes_from_proto(saved->key_without_file),
         .address = bytes_from_proto(saved->address),
