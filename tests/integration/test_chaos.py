@@ -13,9 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 from harness import KIB, MIB, Failure, eventually
+from harness.checks import WAIT
 from harness.scenes import UNTOUCHED, transfer
 
-FAULTS = ("kill client", "stop client", "kill daemon", "stop daemon", "cut link")
+FAULTS = ("kill client", "stop client", "kill daemon", "stop daemon", "cut link", "upgrade")
 GAUGES = (
     "clients regions memory_bytes registered_bytes live_registrations queue_pairs tensors "
     "parked_requests receives debug_table_bytes"
@@ -56,6 +57,7 @@ class Transfer:
         self.options = {"checksum": choose.random() < 0.7}
         self.lent = producer.client.alloc(self.size, number) if choose.random() < 0.6 else None
         self.buffer = reader.client.alloc(self.size) if choose.random() < 0.8 else None
+        self.is_low = choose.random() < 0.3
         self.is_early = choose.random() < 0.3
         self.ending = choose.choice(["wait", "wait", "wait", "cancel", "deadline"])
         self.timeout = choose.uniform(0.001, pace.silence) if self.ending == "deadline" else 100
@@ -68,8 +70,9 @@ class Transfer:
         )
 
     def ask(self):
+        options = {"into": self.buffer, "timeout": self.timeout, "low_priority": self.is_low}
         self.op = self.reader.client.start_receive(
-            self.source, seed=self.seed, into=self.buffer, timeout=self.timeout, **self.key
+            self.source, seed=self.seed, **options, **self.key
         )
 
     def source_died(self):
@@ -122,13 +125,15 @@ class Transfer:
 
 
 class Chaos:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, encrypt):
         self.cluster, self.pace = cluster, PACES[cluster.transport]
         self.choose = random.Random(seed)
         silence = self.pace.silence
         # With no lease running out, only a restart can make a delivered tensor appear again.
         timeouts = {"peer": silence, "grace": silence / 2, "lease": 3600}
         self.settings = {f"timeouts.{key}": f"{int(t * 1000)}ms" for key, t in timeouts.items()}
+        # The larger tensors pass limits.arriving, and so come in parts.
+        self.settings |= {"limits.arriving": self.pace.largest // 2, "tcp.encrypt": encrypt}
         self.daemons = cluster.pair(self.settings)
         self.actors = []
         self.numbers = iter(range(1, 1 << 30))
@@ -166,6 +171,10 @@ class Chaos:
             self.daemons[1].kill()
             yield []
             self.daemons[1].start()
+        elif kind == "upgrade":
+            with actor.daemon.probe() as client:
+                client.query("upgrade", timeout=WAIT)
+            yield []
         else:
             with actor.daemon.frozen() if kind == "stop daemon" else self.cluster.cut():
                 yield []
@@ -188,7 +197,7 @@ class Chaos:
                 if each.ending == "cancel" and not each.reader.client.killed:
                     each.op.cancel()
             for _ in range(3):
-                time.sleep(0 if kind.startswith("kill") else length / 3)
+                time.sleep(length / 3 if kind.startswith(("stop", "cut")) else 0)
                 for each in awake:
                     each.collect(0)
         self.recruit()
@@ -229,12 +238,12 @@ class Chaos:
             daemon.close_clients()
 
 
-def run_chaos(cluster, seed, faults):
-    chaos = Chaos(cluster, seed)
+def run_chaos(cluster, seed, faults, encrypt=True):
+    chaos = Chaos(cluster, seed, encrypt)
     survivor = chaos.daemons[0]
     start = eventually(chaos.steady_holdings)
     heap, rounds = survivor.memory(), 0
-    while chaos.struck.total() < faults:
+    while chaos.struck.total() < faults or rounds < len(FAULTS):
         chaos.round(FAULTS[rounds % len(FAULTS)])
         rounds += 1
     chaos.dismiss()
@@ -256,6 +265,13 @@ def run_chaos(cluster, seed, faults):
 
 def test_chaos(cuttable, pytestconfig):
     run_chaos(cuttable, pytestconfig.option.seed, {"tcp": 20, "rdma": 5}[cuttable.transport])
+
+
+@pytest.mark.parametrize("transport", ["tcp"])
+@pytest.mark.parametrize("faults", [20, pytest.param(1000, marks=pytest.mark.long)])
+def test_chaos_unencrypted(cuttable, pytestconfig, faults):
+    """Only here does the kernel read a sender's pages after the daemon has handed them over."""
+    run_chaos(cuttable, pytestconfig.option.seed + 1, faults, encrypt=False)
 
 
 @pytest.mark.long
