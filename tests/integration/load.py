@@ -9,6 +9,7 @@ import contextlib
 import resource
 import statistics
 import sys
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -25,6 +26,15 @@ def all_succeed(op, count):
     assert tally == {"OK": count}, tally
 
 
+def fill_table(client, count, expires_at=None, **options):
+    """Publishes small tensors with names of their own. `expires_at` is by time.monotonic."""
+    for step in range(0, count, BATCH):
+        batch = {"step": step, "count": min(BATCH, count - step), "numbered": True}
+        ttl = expires_at and max(expires_at - time.monotonic(), 0.001)
+        op = client.start_publish("model/layer", SIZE, ttl=ttl, **batch, **options)
+        all_succeed(op, batch["count"])
+
+
 class Load:
     def __init__(self, cluster, share):
         self.hub = hub = cluster.daemon(PATIENT)
@@ -34,9 +44,7 @@ class Load:
             self.client.demand("join", socket=hub.socket)
 
         tensors, before = round(TENSORS * share), hub.memory()
-        for step in range(0, tensors, BATCH):
-            options = {"step": step, "count": BATCH, "numbered": True}
-            all_succeed(self.client.start_publish("model/layer", SIZE, **options), BATCH)
+        fill_table(self.client, tensors)
         self.bytes_per_tensor = (hub.memory() - before) / tensors
 
         self.readers = [peer.client() for peer in self.peers]

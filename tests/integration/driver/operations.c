@@ -1,5 +1,5 @@
 /* Commands that start operations. With "count", a publish or receive is repeated at the following
- * steps, and a publish with the following seeds. */
+ * steps, and a publish with the following seeds. With "same_step", the step stays 0. */
 #include "tests/integration/driver/driver.h"
 
 #include <stdio.h>
@@ -125,8 +125,10 @@ json_t *do_publish(struct driver *driver, json_t *arguments)
 
     uint64_t seed = number_field(arguments, "seed");
     char name[TENSORD_NAME_MAX + 1];
-    for (int64_t left = number_field(arguments, "count");; left--, options->step++, seed++) {
-        options->name = name_at(arguments, options->step, name);
+    int64_t number = options->step;
+    for (int64_t left = number_field(arguments, "count");; left--, number++, seed++) {
+        options->name = name_at(arguments, number, name);
+        options->step = json_object_get(arguments, "SAME_STEP") ? 0 : number;
         if (generated)
             pattern_fill(generated, options->bytes, seed);
         tensord_op *op = NULL;
@@ -152,7 +154,8 @@ json_t *do_receive(struct driver *driver, json_t *arguments)
     options->ranges = ranges_of(driver, arguments, "ranges", &options->range_count);
     options->selection = ranges_of(driver, arguments, "selection", &options->selection_count);
 
-    for (int64_t left = number_field(arguments, "count");; left--, options->step++) {
+    int64_t stride = !json_object_get(arguments, "SAME_STEP");
+    for (int64_t left = number_field(arguments, "count");; left--, options->step += stride) {
         tensord_op *op = NULL;
         tensord_error *error = NULL;
         tensord_status status = tensord_receive(driver->client, options, &op, &error);
