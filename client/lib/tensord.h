@@ -185,6 +185,12 @@ void tensord_daemon_info(tensord_client *client, struct tensord_daemon_info *inf
 tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
                              tensord_error **error);
 
+/* tensord_alloc, for a block that tensors only pass through, as on their way to a GPU. A receive
+ * into it may fail while the daemon can still write to it, and so ends by its deadline even if the
+ * daemon is frozen. After any failure, free the block and do not use it again. */
+tensord_status tensord_alloc_stage(tensord_client *client, size_t size, tensord_block **block,
+                                   tensord_error **error);
+
 /* Makes a block of the caller's own memfd, which must be sealed with F_SEAL_SHRINK. The caller
  * keeps `fd`. `mapping` is the caller's shared mapping of all of it, which must outlive the block's
  * use, or NULL to have one made. Freeing the block detaches it. */

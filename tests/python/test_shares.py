@@ -158,6 +158,7 @@ def test_calls_end_by_their_deadline_while_the_daemon_is_frozen(a, start_daemon)
             async def main():
                 calls = [td.receive_async(ref, **options), td.stat_async(ref, **options)]
                 calls += [td.receive_async(ref, out=out, **options)]
+                calls += [td.receive_async(ref, **WAYS["staged"](td), **options)]
                 calls += [td.gather_async([ref], **options)]
                 calls += [asyncio.to_thread(td.receive, ref, **options)]
                 calls += [asyncio.to_thread(td.ping, "local", **options)]

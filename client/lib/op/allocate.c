@@ -149,8 +149,8 @@ bool allocate_stage(tensord_op *op, struct error *error)
                                                                    BLOCK_FOR_REQUEST, error));
 }
 
-tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
-                             tensord_error **error_out)
+static tensord_status allocate_for_caller(tensord_client *client, size_t size, bool is_private,
+                                          tensord_block **block, tensord_error **error_out)
 {
     struct error error;
     *block = NULL;
@@ -158,9 +158,21 @@ tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block 
         return api_fail(&error, error_out);
     *block = allocate_block(client, size, BLOCK_FOR_CALLER, &error);
     if (*block)
-        (*block)->is_private = false;
+        (*block)->is_private = is_private;
     client_leave(client);
     return *block ? TENSORD_OK : api_fail(&error, error_out);
+}
+
+tensord_status tensord_alloc(tensord_client *client, size_t size, tensord_block **block,
+                             tensord_error **error)
+{
+    return allocate_for_caller(client, size, false, block, error);
+}
+
+tensord_status tensord_alloc_stage(tensord_client *client, size_t size, tensord_block **block,
+                                   tensord_error **error)
+{
+    return allocate_for_caller(client, size, true, block, error);
 }
 
 static struct region *region_of_memfd(tensord_client *client, int fd, void *mapping,

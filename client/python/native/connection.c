@@ -124,7 +124,7 @@ static PyObject *connection_memory(PyObject *self, PyObject *Py_UNUSED(unused))
                          info.regions_made);
 }
 
-static PyObject *connection_alloc(PyObject *self, PyObject *size_object)
+static PyObject *allocate(PyObject *self, PyObject *size_object, __typeof__(tensord_alloc) function)
 {
     size_t size = PyLong_AsSize_t(size_object);
     if (PyErr_Occurred())
@@ -132,8 +132,18 @@ static PyObject *connection_alloc(PyObject *self, PyObject *size_object)
     tensord_block *block = NULL;
     tensord_error *error = NULL;
     tensord_status status;
-    WITHOUT_GIL(status = tensord_alloc(CLIENT(self), size, &block, &error));
+    WITHOUT_GIL(status = function(CLIENT(self), size, &block, &error));
     return status == TENSORD_OK ? wrap_block(block, false) : raise_error(error);
+}
+
+static PyObject *connection_alloc(PyObject *self, PyObject *size)
+{
+    return allocate(self, size, tensord_alloc);
+}
+
+static PyObject *connection_alloc_stage(PyObject *self, PyObject *size)
+{
+    return allocate(self, size, tensord_alloc_stage);
 }
 
 static PyObject *connection_is_shared(PyObject *self, PyObject *args)
@@ -171,6 +181,7 @@ static PyMethodDef methods[] = {
     NAMED_METHOD("publish_file_stream", connection_publish_file_stream),
     NAMED_METHOD("receive_file_stream", connection_receive_file_stream),
     {"alloc", connection_alloc, METH_O, NULL},
+    {"alloc_stage", connection_alloc_stage, METH_O, NULL},
     {"is_shared", connection_is_shared, METH_VARARGS, NULL},
     {"is_writable", connection_is_writable, METH_O, NULL},
     {"intern_stack", connection_intern_stack, METH_O, NULL},

@@ -122,7 +122,7 @@ PyObject *native_decode_strings(PyObject *module, PyObject *args)
     Py_ssize_t size, count;
     if (!PyArg_ParseTuple(args, "y#n", &data, &size, &count))
         return NULL;
-    /* Each string takes some bytes, so a shape that claims more costs no memory. */
+    /* No more strings than bytes can be there, so a false shape cannot make this allocate more. */
     count = MIN(count, size + 1);
     struct tensord_string *strings = calloc(count + 1, sizeof(*strings));
     if (!strings)

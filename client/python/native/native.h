@@ -70,7 +70,8 @@ extern PyTypeObject *connection_type, *op_type, *block_type, *output_type;
 /* In place of TENSORD_HERE: the options have the Python stack. */
 #define NO_C_SITE NULL, 0, NULL
 
-/* A signal that another thread took, or that came just before a wait, interrupts nothing. */
+/* Waits end this often to run signal handlers, because a signal does not interrupt a wait if
+ * another thread took it, or if it came just before. */
 #define SIGNAL_CHECK_INTERVAL (100 * MILLISECOND)
 
 /* ---- module.c ---- */

@@ -21,7 +21,7 @@ PyObject *op_as_receive(PyObject *op, tensord_mode mode, PyObject *destination)
     return op;
 }
 
-/* A failure to say so needs no handling: the daemon is gone, and the share with it. */
+/* If the daemon cannot be told, it has gone, and its table with it. */
 static void give_back(struct op_object *self)
 {
     const struct tensord_fail_options *options =

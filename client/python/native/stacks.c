@@ -27,7 +27,8 @@ static uintptr_t self_of(PyObject *frame)
 }
 
 /* Two words for each frame: its code, and how far it has got. In nn.Module's own call, the second
- * is the module instead. No other frame's locals are read, as that would prolong their lives. */
+ * is the module instead. Other frames' locals are not read: the frame would keep that copy of
+ * them, and with it the caller's tensors. */
 PyObject *native_stack_key(PyObject *module, PyObject *module_call)
 {
     (void)module;

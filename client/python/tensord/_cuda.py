@@ -39,7 +39,7 @@ def _pin(block: _native.Block) -> None:
 
 
 def unpin_all() -> None:
-    """Lets the regions go. One that is still in use is pinned again when next needed."""
+    """Unpins every region. A region that is still in use is pinned again when next needed."""
     with _lock:
         for address in _pinned:
             torch.cuda.cudart().cudaHostUnregister(address)
@@ -55,7 +55,7 @@ class Device(Place):
         self._stream = torch.cuda.current_stream(tensor.device) if stream is None else stream
 
     def _addresses(self) -> Host:
-        """Only to compare: CUDA's unified addressing keeps these apart from the host's."""
+        """For overlap checks only. With unified addressing, no host memory has these addresses."""
         return strided(self._tensor, None)
 
     def identity(self) -> object:

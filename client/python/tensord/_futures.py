@@ -60,7 +60,7 @@ class Release:
         return self.op.release() != 0
 
     def cancel(self) -> None:
-        """Only dropping the tensor hastens its release."""
+        """A release cannot be cancelled. `Client.drop` brings it about."""
 
     def hold(self) -> bool:
         return False
@@ -94,7 +94,7 @@ class Future(StandardWaits, Generic[T]):
     _callbacks: tuple[Callable[[Future[T]], object], ...] = ()
 
     def __init__(self, owner: Owner) -> None:
-        self._owner = owner  # whose end would cancel the operation
+        self._owner = owner  # freeing the client would cancel the operation
         self._lock = threading.Lock()
 
     def done(self) -> bool:

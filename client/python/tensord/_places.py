@@ -63,7 +63,7 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def load(self, staging: Host, rows: Any = None) -> list[Copy]:
-        """The other way."""
+        """Copies `staging` to this, or to the chosen rows of it."""
 
     def refreshed(self, writable: bool) -> Place:
         """For a place that the caller made earlier: where its tensors lie now."""
@@ -77,7 +77,7 @@ class Place(abc.ABC):
         return self.view(_RUN_MIN)
 
     def staging(self, connection: _native.Connection) -> Host:
-        block = connection.alloc(_dtypes.size_of(self.dtype, self.shape))
+        block = connection.alloc_stage(_dtypes.size_of(self.dtype, self.shape))
         return Host(_native.address(block), self.dtype, self.shape, None, block)
 
 

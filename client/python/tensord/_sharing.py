@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 def share(module: Any, empty: Callable[..., Any]) -> None:
-    """`empty` is the client's."""
+    """`empty` is `Client.empty`, which allocates the shared tensors."""
     registered = [*module.parameters(), *module.buffers()]
     if not all(tensor.is_cpu for tensor in registered):
         raise InvalidArgumentError("only a module on the CPU can move into shared memory")

@@ -98,7 +98,8 @@ class Sites:
         if len(known) >= _KNOWN_MAX:
             known.clear()
         if not key_lacks_modules:
-            # The key holds addresses, so its code must stay alive, and it must die with a module.
+            # The key is made of the addresses of code objects and modules, which must not be
+            # reused. So the entry keeps the code alive, and is removed when a module is freed.
             watches = [weakref.ref(module, lambda _: known.pop(key, None)) for module in modules]
             known[key] = site, (watches, [frame.f_code for frame, _ in stack])
         return site
@@ -117,7 +118,7 @@ class Sites:
     def _module_of(self, frame: FrameType, any_method: bool) -> Any:
         if self._module_class and (any_method or frame.f_code is self._module_call):
             owner = frame.f_locals.get("self")
-            # One whose __init__ has not run cannot list its children.
+            # A module whose __init__ has not run cannot list its children.
             if isinstance(owner, self._module_class) and "_modules" in vars(owner):
                 return owner
         return None

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._native import Connection, View
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
-# Their arrays may share memory and be cached by value, and their capsules do not say so.
+# Packages whose arrays must never change, although their DLPack capsules do not say so.
 _IMMUTABLE_PACKAGES = {"jax", "jaxlib", "pyarrow", "tensorflow"}
 
 

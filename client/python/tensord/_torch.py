@@ -52,7 +52,7 @@ def strided(tensor: Any, owner: object) -> Host:
 
 
 def elements_spanned(tensor: Any) -> int:
-    """From its first element to its last, for a tensor that has some."""
+    """How much storage lies from its first element to its last. The tensor must not be empty."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum(int(count - 1) * int(stride) for count, stride in steps)
 
@@ -114,9 +114,9 @@ def place_of(tensor: Any, writable: bool) -> Place:
 def mark_written(tensor: Any) -> None:
     """Raises the version counter, by which autograd notices that a saved tensor has changed."""
     if tensor.is_inference():
-        return  # it has none
+        return  # an inference tensor has no version counter
     if _increment_version:
         _increment_version(tensor)
     else:
         alias = tensor.detach() if tensor.requires_grad else tensor
-        alias.copy_(alias)  # which copies nothing
+        alias.copy_(alias)  # raises the counter, and copies no bytes
