@@ -1,5 +1,5 @@
 # `make` builds into build/. VARIANT=asan, tsan or fuzz builds into a folder of its own below it.
-VERSION := 0.1.0
+VERSION := 0.2.0
 VARIANT ?=
 BUILD ?= build$(if $(VARIANT),/$(VARIANT))
 PYTHON ?= /usr/bin/python3

@@ -29,5 +29,5 @@ setup(
     version=re.search(r"^VERSION := (\S+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1],
     ext_modules=[Extension("tensord._native", sources=[], py_limited_api=True)],
     cmdclass={"build_ext": BuildWithMake},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -3,7 +3,8 @@
 CHECK_STEPS := unit sim integration
 TEST_STEPS := all lint unit unit-asan sim-asan fuzz demo integration-asan integration-tsan \
 	integration-lab test-python test-python-asan test-python-rdma test-install test-released
-CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda
+CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda \
+	test-wheel-portable
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)
 

@@ -1,6 +1,7 @@
 /* A client's connection: accepting, greeting, reading, writing and ending it. */
 #include "daemon/local/client.h"
 
+#include "common/pidfd.h"
 #include "common/proto_convert.h"
 #include "common/text.h"
 #include "daemon/local/region.h"
@@ -11,7 +12,6 @@
 #include <event2/event.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 /* With this much unread, a client's requests wait in its socket. */

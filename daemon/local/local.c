@@ -1,9 +1,9 @@
+#include "common/pidfd.h"
 #include "daemon/local/listener.h"
 #include "daemon/local/region.h"
 
 #include <event2/event.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static bool on_accepted(void *argument, int fd)

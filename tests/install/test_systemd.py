@@ -115,6 +115,30 @@ def test_a_key_that_others_can_write_fails_doctor_reload_and_start(guests):
     as_nobody(guest, "doctor")
 
 
+def test_a_mistyped_key_fails_the_reload_and_the_old_one_stays(guests):
+    guest = guests[0]
+    pid, good = shown(guest, "MainPID"), guest.read(KEY)
+    guest.write(KEY, good[1:], 0o600)
+    assert guest.run("systemctl reload tensord", check=False).returncode != 0
+    await_entry(guest, "64 hexadecimal digits")
+    guests[1].run("systemctl restart tensord")
+    transfer(guests)
+    assert shown(guest, "MainPID") == pid
+    guest.write(KEY, good, 0o600)
+    guest.run("systemctl reload tensord")
+
+
+def test_a_bad_setting_fails_the_start_once(guests):
+    guest = guests[0]
+    good = guest.read(SETTINGS)
+    guest.write(SETTINGS, good + b"pier = 1s\n")
+    assert guest.run("systemctl restart tensord", check=False).returncode != 0
+    # A unit that is to be tried again is "activating" meanwhile.
+    assert (shown(guest, "ActiveState"), shown(guest, "ExecMainStatus")) == ("failed", "2")
+    guest.write(SETTINGS, good)
+    guest.run("systemctl reset-failed tensord; systemctl start tensord")
+
+
 def test_doctor_notices_a_key_that_was_not_reloaded(guests):
     guest = guests[0]
     guest.write(KEY, guest.read(KEY) + os.urandom(32).hex().encode() + b"\n", 0o600)

@@ -45,7 +45,7 @@ def install_and_run(folder, source, **environment):
 
 def test_from_a_wheel(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, ".", cwd=CHECKOUT)
-    [wheel] = tmp_path.glob("tensord-*-cp311-abi3-linux_*.whl")
+    [wheel] = tmp_path.glob("tensord-*-cp310-abi3-linux_*.whl")
     with zipfile.ZipFile(wheel) as contents:
         assert {"tensord/py.typed", "tensord/_native.pyi"} <= set(contents.namelist())
     install_and_run(tmp_path, wheel)

@@ -3,6 +3,7 @@
 #include "client/lib/base/api.h"
 #include "common/arena.h"
 #include "common/framing.h"
+#include "common/pidfd.h"
 #include "common/proto_convert.h"
 #include "common/socket_path.h"
 #include "common/text.h"
@@ -11,7 +12,6 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define PROTOCOL_VERSION 1

@@ -5,12 +5,13 @@
  * of the GIL. A function that fails has set an exception. */
 #pragma once
 
-#define Py_LIMITED_API 0x030B0000
+#define Py_LIMITED_API 0x030A0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "client/files/tensord_files.h"
 #include "client/lib/tensord.h"
+#include "client/python/native/buffer_protocol.h"
 #include "common/arena.h"
 #include "common/util.h"
 
