@@ -13,7 +13,7 @@
 
 #include "client/lib/flow/flow.h"
 
-/* A piece's user data. */
+/* A piece's user data, which may grow at its end. */
 struct run_mark {
     char magic[8];
     uint64_t run; /* random, and not 0 */

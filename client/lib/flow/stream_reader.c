@@ -87,7 +87,7 @@ static void suspect(tensord_op *op, tensord_error *error)
 static uint64_t run_of(const struct tensord_result *result)
 {
     struct run_mark mark;
-    if (result->user_data_size != sizeof(mark))
+    if (result->user_data_size < sizeof(mark))
         return 0;
     memcpy(&mark, result->user_data, sizeof(mark));
     return memcmp(mark.magic, RUN_MAGIC, sizeof(mark.magic)) == 0 ? mark.run : 0;
