@@ -6,8 +6,8 @@ BUILD_PACKAGES := build-essential pkg-config libbsd-dev libdlpack-dev libevent-d
 DEB_PACKAGES := debhelper fakeroot
 TEST_PACKAGES := check clang clang-format clang-tidy libclang-rt-dev llvm mypy shellcheck \
 	python3-dev python3-pip python3-protobuf python3-pytest python3-seccomp python3-setuptools \
-	python3-torch python3-venv python3-wheel python3-yaml git lintian man-db openssl procps strace systemd \
-	busybox-static cpio ibverbs-utils iproute2 kmod nftables qemu-system-x86 rdma-core
+	python3-torch python3-venv python3-wheel python3-yaml git lintian man-db openssl procps strace \
+	systemd busybox-static cpio ibverbs-utils iproute2 kmod nftables qemu-system-x86 rdma-core
 RELEASE_PACKAGES := libsystemd-dev
 AARCH64_TOOLS := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 BENCH_PACKAGES := iperf3 perftest ucx-utils python3-matplotlib
@@ -16,7 +16,7 @@ OTHER_GOALS := $(or $(filter-out deps,$(MAKECMDGOALS)),test)
 NEEDS_TEST_TOOLS := $(filter-out all demo install deb wheel-portable aarch64,$(OTHER_GOALS))
 PACKAGES = $(BUILD_PACKAGES) $(if $(filter deb,$(OTHER_GOALS)),$(DEB_PACKAGES)) \
 	$(if $(NEEDS_TEST_TOOLS),$(DEB_PACKAGES) $(TEST_PACKAGES) $(RELEASE_PACKAGES)) \
-	$(if $(filter %aarch64,$(OTHER_GOALS)),$(AARCH64_TOOLS)) \
+	$(if $(filter %aarch64 test-compatibility,$(OTHER_GOALS)),$(AARCH64_TOOLS)) \
 	$(if $(filter bench%,$(OTHER_GOALS)),$(BENCH_PACKAGES))
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensord

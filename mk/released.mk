@@ -26,6 +26,6 @@ test-released: all python tested-programs $(RELEASE_TREE)/built
 # This tree's speed beside that of the release, which is built again with the usual optimisation.
 .PHONY: bench-release
 bench-release: bench-programs $(RELEASE_TREE)/Makefile
-	@env -u MAKEFLAGS -u MAKELEVEL -u VARIANT make -C $(RELEASE_TREE) BUILD=fast all python >/dev/null
+	@env -u MAKEFLAGS -u MAKELEVEL -u VARIANT make -C $(RELEASE_TREE) BUILD=fast all python fast/driver >/dev/null
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --release=$(RELEASE_TREE)/fast \
 		--parts=release $(BENCH_FLAGS)

@@ -350,6 +350,11 @@ enum {
     /* Receive and flows. A daemon that lacks one fails the start as UNIMPLEMENTED. */
     TENSORD_LOW_PRIORITY = 1 << 16,  /* other receives of this host go first */
     TENSORD_WAIT_FOR_PEER = 1 << 17, /* try a peer that refuses connections until the deadline */
+
+    /* Receive, with TENSORD_CONFIRM_LATER and a progress thread. Confirming a small tensor from
+     * another host then shares a write with the next call, or waits 2 ms. In return, such a share
+     * counts if the process ends before it has been confirmed or given back. */
+    TENSORD_CONFIRM_LAZILY = 1 << 18,
 };
 
 /* How the options of every operation begin. */

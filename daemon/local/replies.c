@@ -154,6 +154,7 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
     done.user_data = bytes_to_proto(outcome->user_data);
     done.publication = outcome->publication;
     done.boot = outcome->boot;
+    done.counts_at_close = outcome->counts_at_close;
     if (outcome->mapped)
         reply_mapped(client, tag, outcome->mapped, done);
     else

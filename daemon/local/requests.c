@@ -68,6 +68,7 @@ static struct receive_request plain_fields_of(const Pb__Receive *message)
         .can_allocate = message->can_allocate,
         .fail_fast = message->fail_fast,
         .confirm_later = message->confirm_later,
+        .confirm_lazily = message->confirm_lazily,
         .is_low_priority = message->low_priority,
         .waits_for_peer = message->wait_for_peer,
     };

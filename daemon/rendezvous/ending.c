@@ -65,6 +65,12 @@ void receive_await_write(struct receive *receive, uint64_t position)
                    (int64_t)MIN(position, INT64_MAX), receive->id);
 }
 
+void receive_hold(struct receive *receive, uint64_t position)
+{
+    receive->state = RECEIVE_HELD;
+    receive->in_unwritten.major = (int64_t)MIN(position, INT64_MAX);
+}
+
 void receive_succeed(struct receive *receive)
 {
     if (receive->site.caller->gone_at) {
@@ -72,7 +78,9 @@ void receive_succeed(struct receive *receive)
         return;
     }
     enum read_mode mode = receive->options.mode;
+    receive->counts_at_close &= mode == MODE_READ && receive_settles_lazily(receive);
     struct outcome outcome = {
+        .counts_at_close = receive->counts_at_close,
         .meta = &receive->meta,
         .bytes = mode_moves_bytes(mode) ? receive->bytes : 0,
         .step = receive->step,
@@ -92,7 +100,7 @@ void receive_succeed(struct receive *receive)
         return;
     }
     if (mode == MODE_MAP || receive->confirm_later)
-        receive->state = RECEIVE_HELD;
+        receive_hold(receive, caller->events_end);
     else
         receive_await_write(receive, caller->events_end);
     receive_free_if_unused(receive);
@@ -300,6 +308,11 @@ void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t 
 void receive_abandon(struct receive *receive)
 {
     const struct caller *caller = receive->site.caller;
+    if (receive->state == RECEIVE_HELD && receive->counts_at_close &&
+        (uint64_t)receive->in_unwritten.major <= caller->events_written) {
+        finish_receive(receive, STATUS_OK, (struct bytes){0});
+        return;
+    }
     struct error why;
     error_set(&why, STATUS_CANCELLED, "the reader, %s (pid %" PRIu32 "), %s", caller->process,
               caller->pid, caller->how_gone);

@@ -26,7 +26,11 @@ struct name *name_at_or_after(struct rendezvous *rv, const struct tensor_key *ke
 
 struct name *name_hold(struct rendezvous *rv, const struct tensor_key *key)
 {
-    struct name *name = name_find(rv, key);
+    /* A saved table comes in order, and then one comparison replaces two searches. */
+    struct name *last = RB_MAX(name_tree, &rv->names);
+    bool is_last =
+        last && compare(&(struct name){.space = key->space, .text = key->name}, last) > 0;
+    struct name *name = is_last ? NULL : name_find(rv, key);
     if (name)
         return name_ref(name);
     name = malloc(sizeof(*name) + key->space.size + key->name.size);
@@ -41,7 +45,13 @@ struct name *name_hold(struct rendezvous *rv, const struct tensor_key *key)
         .space = {space, key->space.size},
         .text = {text, key->name.size},
     };
-    RB_INSERT(name_tree, &rv->names, name);
+    if (is_last) {
+        RB_SET(name, last, links);
+        RB_RIGHT(last, links) = name;
+        name_tree_RB_INSERT_COLOR(&rv->names, name);
+    } else {
+        RB_INSERT(name_tree, &rv->names, name);
+    }
     return name;
 }
 

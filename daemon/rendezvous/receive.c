@@ -365,6 +365,7 @@ struct receive *receive_new(struct rendezvous *rv, const struct call *call,
     receive->can_allocate = request->can_allocate;
     receive->fail_fast = request->fail_fast;
     receive->confirm_later = request->confirm_later;
+    receive->counts_at_close = request->confirm_later && request->confirm_lazily;
     receive->is_low_priority = request->is_low_priority;
     receive->waits_for_peer = request->waits_for_peer;
     receive->step = key.step;

@@ -70,6 +70,7 @@ struct receive {
     bool awaits_offer;
     bool fail_fast;
     bool confirm_later;
+    bool counts_at_close; /* until it succeeds, only the caller's wish */
     bool is_low_priority;
     bool waits_for_peer;
     uint64_t bytes;          /* of the content, as far as the metadata is known */
@@ -150,8 +151,14 @@ void receive_on_deadline(struct rendezvous *rv, struct timer *timer);
 void receive_review(struct receive *receive);
 /* Its caller has gone. */
 void receive_abandon(struct receive *receive);
+/* Whether its SETTLE would wait for other messages to share a write with. */
+bool receive_settles_lazily(const struct receive *receive);
+
 /* Puts a success in RECEIVE_TOLD, until its caller's events are written up to `position`. */
 void receive_await_write(struct receive *receive, uint64_t position);
+
+/* The same for RECEIVE_HELD, until its caller confirms. */
+void receive_hold(struct receive *receive, uint64_t position);
 /* Takes it from its caller. It may still owe a SETTLE. */
 void receive_retire(struct receive *receive);
 

@@ -35,6 +35,7 @@ struct outcome {
     uint64_t publication;
     uint64_t boot;
     const struct range_list *mapped; /* MODE_MAP: the publisher's own ranges */
+    bool counts_at_close;
 };
 
 /* A checksum to compute. */
@@ -152,6 +153,7 @@ struct receive_request {
     bool can_allocate;
     bool fail_fast;
     bool confirm_later;
+    bool confirm_lazily;
     bool is_low_priority;
     bool waits_for_peer;
 };

@@ -242,6 +242,7 @@ static bool restore_receive(struct table_restoration *restoration, const Pb__Sav
     receive->since = saved->since;
     receive->asked_boot = saved->asked_boot;
     receive->cause = cause;
+    receive->counts_at_close = saved->counts_at_close;
     receive_attach(receive, peer);
 
     if (saved->state == PB__SAVED_RECEIVE__STATE__UNSENT) {
@@ -252,7 +253,7 @@ static bool restore_receive(struct table_restoration *restoration, const Pb__Sav
     }
     receive->step = saved->step;
     receive->was_failed_by_sender = saved->was_failed_by_sender;
-    receive->state = RECEIVE_HELD;
+    receive_hold(receive, saved->told_at);
     if (saved->state == PB__SAVED_RECEIVE__STATE__OVER) {
         receive_settle(receive);
         receive_retire(receive);

@@ -223,6 +223,7 @@ static void save_receive(struct saver *saver, const struct receive *receive)
     saved.since = receive->since;
     saved.peer = receive->peer ? receive->peer->boot : 0;
     saved.asked_boot = receive->asked_boot;
+    saved.counts_at_close = receive->counts_at_close;
 
     Pb__Meta meta;
     struct cause_message cause;

@@ -9,7 +9,7 @@
 #define ACKNOWLEDGE_EVERY 64
 #define ACKNOWLEDGE_DELAY (200 * MILLISECOND)
 
-static bool can_be_lazy(const struct receive *receive)
+bool receive_settles_lazily(const struct receive *receive)
 {
     return !receive->cause && !peer_is_self(receive->peer) &&
            receive->options.mode != MODE_DECLINE && receive->bytes < LAZY_CONFIRM_BYTES;
@@ -33,7 +33,7 @@ static void send_settle(struct receive *receive)
         message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
     }
     receive->settle_number = ++peer->settles_sent;
-    peer_send(peer, &message, can_be_lazy(receive));
+    peer_send(peer, &message, receive_settles_lazily(receive));
     bytes_free(&message.stack);
 }
 

@@ -30,6 +30,19 @@ def still_there(td, ref):
     return same(td.receive(ref, timeout=PATIENCE), X)
 
 
+@pytest.mark.parametrize("then", ["os._exit(0)", "time.sleep(1000)"])
+def test_a_small_read_counts_though_its_reader_makes_no_further_call(a, b, script, then):
+    loans = [a.publish("x", a.empty(4), step, lend=True) for step in range(20)]
+    source = f"""
+        td = tensord.connect(sys.argv[1])
+        for step in range(20):
+            td.receive(sys.argv[2], "x", step)
+        {then}
+    """
+    script(source, b.socket, a.address)
+    assert [loan.released.result(PATIENCE) for loan in loans] == ["read"] * 20
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_task_that_is_cancelled_after_the_tensor_has_arrived(a, b, way):
     async def main():

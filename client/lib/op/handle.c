@@ -1,6 +1,7 @@
 /* What callers ask of an operation that they have started. */
 #include "client/lib/op/reference.h"
 #include "client/lib/op/request.h"
+#include "client/lib/op/thread.h"
 #include "client/lib/op/wait.h"
 
 bool tensord_op_done(const tensord_op *op)
@@ -63,10 +64,14 @@ void tensord_confirm(tensord_op *op)
     if (!client_lock(op->client))
         return;
     if (op->hold == HOLD_UNTIL_FINISH && op->type->is_receive) {
+        struct connection *connection = &op->client->connection;
+        bool can_wait =
+            op->counts_at_close && !connection->must_flush && thread_flushes_soon(op->client);
         if (op_has_ended(op))
             op_settle(op, &(struct op_outcome){.code = STATUS_OK});
         else
             op->hold = HOLD_UNTIL_SUCCESS;
+        connection->must_flush &= !can_wait;
     }
     client_leave(op->client);
 }

@@ -77,6 +77,7 @@ struct tensord_op {
     size_t references; /* from its owner, the client's lists and a task that runs */
     _Atomic enum op_state state;
     enum op_hold hold;
+    bool counts_at_close; /* its share does, so that confirming is not urgent */
     enum op_owner owner;
 
     uint64_t flags;

@@ -12,6 +12,7 @@
 struct progress_thread {
     pthread_t id;
     struct tensord_thread_options options;
+    bool is_napping;
     bool has_ended;
     bool is_joined;
 };
@@ -51,7 +52,9 @@ static void *run(void *argument)
             break;
         wait.never_leads = calls != client->calls && !must_listen(client);
         calls = client->calls;
+        thread->is_napping = wait.never_leads;
         client_sleep(client, &wait, wait.never_leads ? monotonic_now() + NAP : TENSORD_FOREVER);
+        thread->is_napping = false;
         if (wait.never_leads && !client->leader)
             connection_refresh(&client->connection);
     }
@@ -99,6 +102,11 @@ tensord_status tensord_start_thread(tensord_client *client,
     bool ok = start(client, &options, &error);
     client_leave(client);
     return ok ? TENSORD_OK : api_fail(&error, error_out);
+}
+
+bool thread_flushes_soon(const tensord_client *client)
+{
+    return client->thread && client->thread->is_napping;
 }
 
 static bool has_ended(const tensord_client *client, const struct wait *wait)

@@ -3,6 +3,9 @@
 
 #include "client/lib/op/client.h"
 
+/* Whether it has one that will send what is queued within a nap. It needs the client's lock. */
+bool thread_flushes_soon(const tensord_client *client);
+
 /* Once the client has closed: waits for the thread, if it has one and this is another. It needs the
  * client's lock, and lets go of it meanwhile. */
 void thread_join(tensord_client *client);

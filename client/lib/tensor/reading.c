@@ -33,6 +33,7 @@ bool reading_send(tensord_op *op, Pb__Receive *receive, struct error *error)
         !op->layout.has_shared)
         op->hold = HOLD_UNTIL_SUCCESS;
     receive->confirm_later = receive->mode == PB__MODE__MODE_READ && op->hold;
+    receive->confirm_lazily = (op->flags & TENSORD_CONFIRM_LAZILY) != 0;
 
     struct arena arena;
     arena_init(&arena, SIZE_MAX);

@@ -129,6 +129,7 @@ static bool accept_done(tensord_op *op, const Pb__Done *done, struct error *erro
     /* The cancel crossed this answer, and has given the share back. */
     if (op->hold && op->state == OP_CANCELLING)
         return error_set(error, STATUS_CANCELLED, "the reader cancelled it");
+    op->counts_at_close = done->counts_at_close;
     if (reading->is_fetching_manifest)
         return group_accept_manifest(op, done, error);
     if (!reading_accept(op, done, error))
@@ -163,7 +164,7 @@ static void free_reading(tensord_op *op)
 const struct op_type receive_type = {
     .name = "receive",
     .flags = RECEIVE_TRAVEL_FLAGS | TENSORD_NEWEST | TENSORD_NO_WAIT | TENSORD_CONFIRM_LATER |
-             TENSORD_MAY_ALLOCATE,
+             TENSORD_MAY_ALLOCATE | TENSORD_CONFIRM_LAZILY,
     .details_size = sizeof(struct reading),
     .is_receive = true,
     .is_awaited_by_close = true,

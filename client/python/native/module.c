@@ -49,8 +49,9 @@ static const struct {
     const char *name;
     tensord_mode mode;
 } modes[] = {
-    {"READ", TENSORD_READ},   {"PEEK", TENSORD_PEEK}, {"DECLINE", TENSORD_DECLINE},
-    {"RENEW", TENSORD_RENEW}, {"MAP", TENSORD_MAP},   {"OPEN", TENSORD_OPEN},
+    {"READ", TENSORD_READ},       {"QUICK_READ", QUICK_READ}, {"PEEK", TENSORD_PEEK},
+    {"DECLINE", TENSORD_DECLINE}, {"RENEW", TENSORD_RENEW},   {"MAP", TENSORD_MAP},
+    {"OPEN", TENSORD_OPEN},
 };
 
 static PyMethodDef functions[] = {

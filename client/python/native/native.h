@@ -15,6 +15,9 @@
 #include "common/arena.h"
 #include "common/util.h"
 
+/* A mode beside tensord_mode's: a read that needs no work in Python, and so confirms lazily. */
+#define QUICK_READ 100
+
 #include <stdatomic.h>
 #include <stdlib.h>
 

@@ -115,6 +115,10 @@ NAMED_FUNCTION(connection_receive)
                      ARGUMENT("ttl", as_duration, &options.ttl_ns)))
         return NULL;
     *(options.name ? &options.peer : &options.reference) = source;
+    if (options.mode == QUICK_READ) {
+        options.mode = TENSORD_READ;
+        options.flags |= TENSORD_CONFIRM_LAZILY;
+    }
     if (options.mode == TENSORD_READ)
         options.flags |= TENSORD_CONFIRM_LATER;
     struct arena arena;

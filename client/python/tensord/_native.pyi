@@ -26,6 +26,7 @@ Frame: TypeAlias = tuple[str, str, str, int, int, int, str | None, str | None]
 
 VERSION: str
 READ: int
+QUICK_READ: int
 PEEK: int
 DECLINE: int
 RENEW: int

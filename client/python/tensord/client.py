@@ -243,6 +243,7 @@ class Client(Table):
             mark_written(out)
         if details:
             value_of = functools.partial(_with_details, value_of)
+        read = _native.READ if is_attended else _native.QUICK_READ
         # With a sixteenth named argument, Python would build a dict for the call.
         op = self._connection.receive(
             site=site or self._here(),
@@ -251,7 +252,7 @@ class Client(Table):
             step=step,
             source=reference or peer,
             out=view,
-            mode=_native.PEEK if peek else _native.MAP if mapped else _native.READ,
+            mode=_native.PEEK if peek else _native.MAP if mapped else read,
             newest=newest,
             no_wait=not wait,
             fail_fast=fail_fast,
