@@ -2,7 +2,7 @@
 SOURCE_FOLDERS := $(wildcard common daemon client examples tests)
 source_files = $(sort $(shell find $(SOURCE_FOLDERS) -name '$(1)' -not -path '*/build/*'))
 C_FILES = $(call source_files,*.[ch])
-SCRIPTS = $(call source_files,*.sh) $(wildcard .ci/run mk/*.sh debian/*.postinst debian/*.postrm) \
+SCRIPTS = $(call source_files,*.sh) $(wildcard .ci/run mk/*.sh mk/*/*.sh debian/*.postinst debian/*.postrm) \
 	$(wildcard completion/*.bash)
 FILES ?= $(C_FILES)
 

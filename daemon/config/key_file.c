@@ -7,8 +7,7 @@ bool key_file_read(const char *path, const char *original, struct cluster_keys *
                    struct error *error)
 {
     struct stat file;
-    if (original && stat(original, &file) == 0 &&
-        !cluster_key_check_mode(original, &file, error))
+    if (original && stat(original, &file) == 0 && !cluster_key_check_mode(original, &file, error))
         return false;
     return cluster_keys_read(path, keys, error);
 }

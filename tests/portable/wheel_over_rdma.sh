@@ -6,7 +6,7 @@ installed=$1 old_rdma_core=$2
 export PATH=$installed/bin:$PATH TENSORD_SOCKET=/tmp/tensord.sock
 old_library=()
 [ "$NODE" = 1 ] || old_library=("LD_LIBRARY_PATH=$old_rdma_core/lib")
-programs=$(echo "$installed"/lib/python3.10/site-packages/tensord/bin)
+programs=$installed/lib/python3.10/site-packages/tensord/bin
 
 [ "$NODE" = 2 ] || "$programs/tensorctl" keygen "$SHARED/key"
 barrier key

@@ -30,10 +30,18 @@ def printable(text: str) -> str:
     return text.encode(errors="replace").decode().replace("\0", "\\0")
 
 
+def _span(code: CodeType, position: int) -> tuple[int | None, int | None, int | None, int | None]:
+    """The instruction's first and last line, and its columns, as far as they are known."""
+    if sys.version_info >= (3, 11):
+        spans = itertools.islice(code.co_positions(), max(position, 0) // 2, None)
+    else:
+        spans = ((line, line, None, None) for _, end, line in code.co_lines() if position < end)
+    return next(spans, (None, None, None, None))
+
+
 def _source(code: CodeType, position: int) -> tuple[str, int, int, int]:
     """The text of the instruction at `position`, its first line, and the bytes to underline."""
-    found = next(itertools.islice(code.co_positions(), max(position, 0) // 2, None), None)
-    first, last, start, end = found or (None,) * 4
+    first, last, start, end = _span(code, position)
     first = first or code.co_firstlineno
     if last is None or last - first >= _SOURCE_LINES_MAX:
         last, end = first, None
