@@ -16,8 +16,8 @@ struct login *login_join(struct ordered_set *all, struct workers *workers, uid_t
     if (!login) {
         if (!(login = malloc(sizeof(*login))))
             return NULL;
-        *login =
-            (struct login){.all = all, .workers = workers, .lookups = {login}, .closes = {login}};
+        *login = (struct login){
+            .all = all, .workers = workers, .lookups.login = login, .closes.login = login};
         STAILQ_INIT(&login->lookups.waiting);
         STAILQ_INIT(&login->closes.waiting);
         ordered_insert(all, &login->node, 0, uid);

@@ -78,7 +78,8 @@ void receive_succeed(struct receive *receive)
         return;
     }
     enum read_mode mode = receive->options.mode;
-    receive->counts_at_close &= mode == MODE_READ && receive_settles_lazily(receive);
+    receive->counts_at_close &=
+        mode == MODE_READ && receive->peer && receive_settles_lazily(receive);
     struct outcome outcome = {
         .counts_at_close = receive->counts_at_close,
         .meta = &receive->meta,
