@@ -199,7 +199,7 @@ static uint32_t region_number(const void *memory)
 bool local_save(struct local *local, bool (*put_record)(void *host, const Pb__SavedRecord *record),
                 void *host, struct byte_queue *kept)
 {
-    struct client_saver saver = {{host, put_record, region_number}, kept, .tables = {{0}}};
+    struct client_saver saver = {.io = {host, put_record, region_number}, .kept = kept};
     arena_init(&saver.arena, SIZE_MAX);
     bool is_saved = true;
     const struct client *client;
