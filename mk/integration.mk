@@ -1,4 +1,6 @@
 # Tests of real processes. PYTEST_FLAGS='-k NAME' picks some; HOSTS=A,B replaces the lab by real hosts.
+# Tests wait much of the time, so one more runs at once than there are cores.
+IN_PARALLEL ?= -n $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 TESTED_PROGRAMS := $(addprefix $(BUILD)/,tensord tensorctl driver)
 INTEGRATION = $(PYTHON) -m pytest -q -p no:cacheprovider tests/integration --build=$(BUILD) \
 	$(if $(HOSTS),--hosts=$(HOSTS))
@@ -13,7 +15,8 @@ $(BUILD)/driver: $(call objects,$(call sources,tests/integration/driver)) $(BUIL
 tested-programs: $(TESTED_PROGRAMS)
 
 integration: tested-programs
-	@$(INTEGRATION) -m 'not lab$(if $(filter tsan,$(VARIANT)), and not no_tsan)' $(PYTEST_FLAGS)
+	@$(INTEGRATION) -m 'not lab$(if $(filter tsan,$(VARIANT)), and not no_tsan)' $(IN_PARALLEL) \
+		$(PYTEST_FLAGS)
 
 integration-asan integration-tsan: integration-%:
 	@$(MAKE) VARIANT=$* integration

@@ -28,14 +28,14 @@ wheel: python
 		--no-index --wheel-dir $(BUILD)/dist .
 
 test-python: python
-	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not rdma'
+	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not rdma' $(IN_PARALLEL)
 
 # The interpreter was not built with the sanitizer, and does not free everything at exit.
 ifeq ($(VARIANT),asan)
 test-python-asan: python
 	$(PYTHON_TEST) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(PYTHON) -m pytest tests/python -m 'not conda and not rdma' --capture=sys \
+		$(PYTHON) -m pytest tests/python -m 'not conda and not rdma' --capture=sys $(IN_PARALLEL) \
 		--ignore tests/python/test_install.py --ignore tests/python/test_examples.py
 else
 test-python-asan:

@@ -6,6 +6,7 @@ from harness.raw import RawClient, bytes_meta, memfd
 from harness.scenes import UNTOUCHED, parked
 
 TIGHT = {"limits.arriving": "1M", "daemon.socket_mode": "0666"}
+ONE_BUFFER = pytest.mark.no_tsan  # a flood's receives all write to the same bytes
 
 
 @pytest.mark.parametrize("low", [False, True])
@@ -87,18 +88,22 @@ def place_behind_a_flood(local, flood_is_low=False, is_low=False, **user):
 
 @pytest.mark.root
 @pytest.mark.parametrize("low", [False, True])
+@ONE_BUFFER
 def test_users_take_turns(local, low):
     assert place_behind_a_flood(local, low, low, user=1) < 50
 
 
+@ONE_BUFFER
 def test_one_users_receives_arrive_in_order(local):
     assert place_behind_a_flood(local) > 50
 
 
+@ONE_BUFFER
 def test_normal_priority_passes_low(local):
     assert place_behind_a_flood(local, flood_is_low=True) < 50
 
 
+@ONE_BUFFER
 def test_low_priority_does_not_starve(local):
     assert place_behind_a_flood(local, is_low=True) < 50
 
