@@ -32,12 +32,15 @@ extern "C" {
 #define TENSORD_NAME_MAX 512
 #define TENSORD_DIMS_MAX 32
 #define TENSORD_USER_DATA_MAX 4096
+#define TENSORD_RUN_MAX 64
+#define TENSORD_RANKS_MAX 65536
 
 typedef struct tensord_client tensord_client; /* a connection, and its memory */
 typedef struct tensord_op tensord_op;         /* one operation, and later its result */
 typedef struct tensord_block tensord_block;   /* shared memory */
 typedef struct tensord_group tensord_group;   /* the contents list of one published group */
 typedef struct tensord_error tensord_error;
+typedef struct tensord_subscription tensord_subscription; /* a reader's place in a name's steps */
 
 /* The library's version, as "1.2.3". */
 const char *tensord_version(void);
@@ -261,6 +264,15 @@ tensord_status tensord_slice_ranges(uint32_t dtype, const uint64_t *dims, size_t
                                     void *base, struct tensord_range **ranges, size_t *range_count,
                                     tensord_error **error);
 
+/* Chosen positions along one dimension of one part, in this order, as for some experts of many. The
+ * part then has `count` elements along `dim`, and must have no slice of that dimension. */
+struct tensord_pick {
+    size_t part; /* its position among the parts */
+    uint64_t dim;
+    const uint64_t *indexes;
+    size_t count;
+};
+
 /* ---- Call sites ---- */
 
 /* Where a call came from. All zeros: the C caller's file, line and function, inside its thread's
@@ -389,6 +401,14 @@ struct tensord_item {
     bool copy;      /* take a snapshot of this one even if the group is lent or handed over */
 };
 
+/* Says that an item is a box of a larger tensor. Both lists are as long as the item's `dims`. With
+ * `shape` NULL the item is the whole tensor. A box may be empty, and boxes may overlap: wherever
+ * two ranks have the same element, they are taken to be replicas. */
+struct tensord_shard {
+    const uint64_t *shape;  /* of the whole tensor */
+    const uint64_t *offset; /* of the item's first element in it; NULL: all zeros */
+};
+
 struct tensord_publish_options {
     TENSORD_COMMON_OPTIONS;
     uint32_t dtype;
@@ -410,10 +430,29 @@ struct tensord_publish_options {
     size_t item_count;
     const void *metadata; /* anything about the group, of any size */
     size_t metadata_size;
+
+    /* Bytes that say how the group's tensors nest, for tensord_group_tree. The library does not
+     * read them. Release 0.1.0 refuses to list a group that has a tree, or is a rank's. */
+    const void *tree;
+    size_t tree_size;
+
+    /* With `shard_ranks`, the group is one rank's share of `name`, and its key is NAME/@RUN/RANK.
+     * Readers use tensord_gather with `hosts`. `readers` and `keep_last` count for each rank, and
+     * with `keep_last` a new run also drops what earlier runs left of `name` on this host. */
+    const struct tensord_shard *shards; /* NULL, or one for each item */
+    uint32_t shard_rank;                /* from 0 */
+    uint32_t shard_ranks;               /* up to TENSORD_RANKS_MAX */
+    const char *run; /* the same for all ranks, and new after a restart: up to TENSORD_RUN_MAX bytes
+                        without a slash */
+
+    /* For tensord_push. */
+    uint32_t max_unread; /* default: no limit */
+    int64_t timeout_ns;  /* for room in the queue; default: none */
 };
 
 /* Puts a tensor in this host's table, where it outlives its publisher. Unless it is lent or handed
- * over it is copied before the call returns, even with TENSORD_ASYNC. */
+ * over it is copied before the call returns, even with TENSORD_ASYNC. If `keep_last` drops it at
+ * once, because higher steps are there, it succeeds with a warning. */
 #define tensord_publish(...) tensord_publish_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_publish_at(const char *file, int line, const char *function,
                                   tensord_client *client,
@@ -505,7 +544,8 @@ struct tensord_key_options {
 };
 
 /* Drops a key, or with TENSORD_ALL_STEPS a name. With TENSORD_PREFIX it clears: forgets every
- * tensor and failure under a prefix at all steps. The result has the count. */
+ * tensor and failure under a prefix at all steps. A name's shards on this host go with it, and with
+ * TENSORD_ALL_STEPS so do the items of its queue. The result has the count. */
 #define tensord_remove(...) tensord_remove_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_remove_at(const char *file, int line, const char *function,
                                  tensord_client *client, const struct tensord_key_options *options,
@@ -541,6 +581,8 @@ struct tensord_query_options {
     const char *topic;
     const char *argument;
     int64_t timeout_ns;
+    const char
+        *peer; /* for "list": whose table, as far as this user may read it; default "local" */
 };
 
 /* The result has JSON text. */
@@ -640,7 +682,13 @@ struct tensord_result {
     size_t mapped_count;
     uint64_t count;      /* of keys removed, or of parts read */
     const char *json;    /* a query's answer */
-    const char *warning; /* NULL, or why a broadcast had to read from the source */
+    const char *warning; /* NULL, or what a person should know although it has succeeded */
+
+    /* For a pull, and a gather with `hosts`. */
+    const char *source;   /* the host of the item, of the replica, or of the lowest rank */
+    const char *run;      /* of shards; otherwise NULL */
+    uint32_t ranks;       /* that the run has; 0 if these are no shards */
+    uint32_t ranks_found; /* fewer only for TENSORD_STAT, or if replicas stood in for the rest */
 };
 
 /* Whether `op` is known to have ended. This does no I/O: tensord_wait does. */
@@ -697,7 +745,13 @@ const struct tensord_tensor *tensord_group_at(const tensord_group *group, size_t
 const struct tensord_tensor *tensord_group_find(const tensord_group *group, const char *name);
 const void *tensord_group_metadata(const tensord_group *group, size_t *size);
 
-/* Equal for groups with the same names, dtypes, shapes, ties and metadata: a key for caches. */
+/* NULL if the publisher gave none. */
+const void *tensord_group_tree(const tensord_group *group, size_t *size);
+
+/* Where a tensor of one rank's group lies in the whole. False if the group is no rank's. */
+bool tensord_group_shard(const tensord_group *group, size_t position, struct tensord_shard *shard);
+
+/* Equal for groups that differ in nothing but their tensors' values: a key for caches. */
 uint64_t tensord_group_hash(const tensord_group *group);
 void tensord_group_free(tensord_group *group);
 
@@ -734,8 +788,20 @@ struct tensord_gather_options {
     const struct tensord_part *parts;
     size_t part_count;
 
-    /* A gather with TENSORD_OPEN that has succeeded, in place of the key, sources and joins. */
+    /* A gather with TENSORD_OPEN that has succeeded, in place of all that says where to read. */
     tensord_op *opened;
+
+    /* Peers in any order, in place of sources and joins: see below. */
+    const char *const *hosts;
+    size_t host_count;
+    tensord_subscription *subscription; /* in place of the hosts and the key */
+
+    /* With `hosts` and TENSORD_OPEN: the tensors that will be read, if the caller knows. */
+    const char *const *keys;
+    size_t key_count;
+
+    const struct tensord_pick *picks; /* in the order of their parts */
+    size_t pick_count;
 };
 
 /* Reads tensors that are split over several sources, which must be all groups, all dead, or
@@ -745,12 +811,70 @@ struct tensord_gather_options {
  * TENSORD_MAY_ALLOCATE.
  *
  * tensord_op_part gives each part, and tied ones have the same `offset`. The rest of the result,
- * and tensord_op_group, are the first source's. */
+ * and tensord_op_group, are the first source's. It warns of a source that it ignores because no
+ * join names its tensors.
+ *
+ * With `hosts` it finds the sources itself, and waits until one run has every rank at the step.
+ * TENSORD_NEWEST is the highest complete step of the latest run that has one. Slices are in the
+ * whole tensors, and tensord_op_group lists those, with the lowest rank's metadata and tree. Plain
+ * publications of the key on several hosts are replicas, and it reads one of them. If a host fails,
+ * replicas take its place. A rank whose host was lost before it was seen can be done without only
+ * if `parts` or `keys` say what is wanted. The mode may also be TENSORD_STAT, which is TENSORD_OPEN
+ * for whichever ranks are there, and cannot be read from. */
 #define tensord_gather(...) tensord_gather_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_gather_at(const char *file, int line, const char *function,
                                  tensord_client *client,
                                  const struct tensord_gather_options *options, tensord_op **op,
                                  tensord_error **error);
+
+/* The own group of each source of a gather that has succeeded, or of each rank that it found, in
+ * order. The caller frees it. OUT_OF_RANGE past the last. */
+tensord_status tensord_op_source_group(tensord_op *op, size_t position, tensord_group **group,
+                                       tensord_error **error);
+
+struct tensord_subscribe_options {
+    size_t size;
+    const char *space;
+    const char *name;
+    const char *const *hosts;
+    size_t host_count;
+};
+
+/* Follows a name. This does no I/O: each tensord_gather with the subscription gives the complete
+ * step that was published last, once that is later than the one before. The order is that of
+ * publication, so step numbers may go back. Such a gather has no deadline by default, and waits for
+ * hosts that are down. A step counts as seen once it has been opened, unless reading it then fails.
+ * One gather at a time may use a subscription, and keeps it alive. */
+tensord_status tensord_subscribe(tensord_client *client,
+                                 const struct tensord_subscribe_options *options,
+                                 tensord_subscription **subscription, tensord_error **error);
+void tensord_subscription_free(tensord_subscription *subscription);
+
+/* Adds an item to the queue `name` on this host, for one consumer. It takes a publish's options but
+ * for the step, the readers, `keep_last` and shards, and copies as a publish does. While
+ * `max_unread` of this client's items are unread it waits, and until then it can be cancelled. The
+ * item's key is NAME/@PRODUCER, and its step counts this client's items from 0. */
+#define tensord_push(...) tensord_push_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_push_at(const char *file, int line, const char *function,
+                               tensord_client *client,
+                               const struct tensord_publish_options *options, tensord_op **op,
+                               tensord_error **error);
+
+struct tensord_pull_options {
+    TENSORD_COMMON_OPTIONS; /* the step is ignored */
+    const char *const *hosts;
+    size_t host_count;
+    int64_t timeout_ns; /* default: the daemon's */
+};
+
+/* Takes one item from the queue: the hosts take turns, and each gives its oldest. Hosts that are
+ * down are passed over. The result is that of a whole receive into a new block. With
+ * TENSORD_CONFIRM_LATER the item goes to another consumer unless this one confirms it. It also
+ * takes TENSORD_NO_WAIT, TENSORD_CHECKSUM and the flags for "receive and flows". */
+#define tensord_pull(...) tensord_pull_at(TENSORD_HERE, __VA_ARGS__)
+tensord_status tensord_pull_at(const char *file, int line, const char *function,
+                               tensord_client *client, const struct tensord_pull_options *options,
+                               tensord_op **op, tensord_error **error);
 
 struct tensord_broadcast_options {
     TENSORD_COMMON_OPTIONS;
