@@ -39,12 +39,12 @@ bool destination_parse(struct destination *destination, const struct invocation 
 {
     struct tensord_file_options *options = &destination->options;
     *options = *TENSORD_OPTIONS(file, .path = flag_value(call, &output_flag),
-                                .on_progress = progress_of_file, .context = "writing");
+                                .on_progress = progress_of_file, .context = "writing",
+                                .on_warning = progress_warn);
     if (!options->path || !*options->path)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "get needs -o FILE, or `-o -` for standard output");
-    if (flag_is_set(call, &stream_flag))
-        options->should_stop = has_deferred_signal;
+    options->should_stop = has_deferred_signal;
     const char *format = flag_value(call, &format_flag);
     if (format && !parse_format(format, &options->format, error))
         return false;
@@ -57,7 +57,7 @@ bool destination_parse(struct destination *destination, const struct invocation 
 
 static void on_signal(int number)
 {
-    if (open_destination && open_destination->options.should_stop && !deferred_signal) {
+    if (open_destination && open_destination->defers_signals && !deferred_signal) {
         deferred_signal = number;
         return;
     }

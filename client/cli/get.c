@@ -13,6 +13,8 @@ static const struct flag position_flag = {
 static const struct flag patience_flag = {"patience", "SECONDS",
                                           "how long to wait for the host before; default 10", 0};
 
+#define STREAM_FLAGS (TENSORD_CHECKSUM | TENSORD_LOW_PRIORITY | TENSORD_WAIT_FOR_PEER)
+
 struct get {
     struct tensord_receive_options options;
     struct destination destination;
@@ -37,7 +39,6 @@ static bool check_combination(const struct invocation *call, const struct get *g
                          "--stream needs PEER NAME: a stream has no reference");
     return flag_excludes_all(call, &stream_flag, not_for_flows, error) &&
            flag_excludes_all(call, &relay_flag, not_for_flows, error) &&
-           flags_exclude(call, &stream_flag, &relay_flag, error) &&
            flag_needs(call, &position_flag, &relay_flag, error) &&
            flag_needs(call, &patience_flag, &relay_flag, error);
 }
@@ -150,6 +151,37 @@ static bool receive_broadcast(struct session *session, const struct get *get, st
     return true;
 }
 
+static bool store_stream(struct session *session, struct get *get, int64_t step,
+                         struct error *error)
+{
+    const struct tensord_receive_options *common = &get->options;
+    int64_t started = monotonic_now();
+    get->destination.defers_signals = true;
+    tensord_error *failure;
+    tensord_status status = tensord_receive_file_stream(
+        session->client,
+        TENSORD_OPTIONS(stream, .flags = common->flags & STREAM_FLAGS, .site = session->site,
+                        .name = common->name, .step = step, .timeout_ns = common->timeout_ns,
+                        .peer = common->peer, .hosts = get->relays.words,
+                        .host_count = get->relays.count, .position = (size_t)get->position,
+                        .patience_ns = get->patience),
+        get->destination.output, &failure);
+    progress_end();
+    return status == TENSORD_OK ? session_show_stream(session, common->name, started, error)
+                                : adopt_failure(failure, error);
+}
+
+static bool follow_announcement(struct session *session, struct get *get, struct error *error)
+{
+    const struct tensord_receive_options *common = &get->options;
+    if (common->mode == TENSORD_PEEK || common->reference)
+        return error_set(
+            error, STATUS_FAILED_PRECONDITION,
+            "these files are being streamed, so get them by PEER NAME, without --peek");
+    tensord_confirm(session->op);
+    return store_stream(session, get, tensord_op_result(session->op)->step, error);
+}
+
 static bool receive_and_store(struct session *session, struct get *get, struct error *error)
 {
     int64_t started = monotonic_now();
@@ -157,23 +189,9 @@ static bool receive_and_store(struct session *session, struct get *get, struct e
                            ? gather_receive(&get->gather, session, &get->options, error)
                        : get->relays.count ? receive_broadcast(session, get, error)
                                            : session_receive(session, &get->options, error);
+    if (is_received && !get->gather.sources && tensord_is_file_stream(session->op))
+        return follow_announcement(session, get, error);
     return is_received && deliver(session, get, monotonic_now() - started, error);
-}
-
-static bool store_stream(struct session *session, const struct get *get, struct error *error)
-{
-    const struct tensord_receive_options *common = &get->options;
-    int64_t started = monotonic_now();
-    tensord_error *failure;
-    tensord_status status = tensord_receive_file_stream(
-        session->client,
-        TENSORD_OPTIONS(stream, .flags = common->flags, .site = session->site, .name = common->name,
-                        .step = common->step, .timeout_ns = common->timeout_ns,
-                        .peer = common->peer),
-        get->destination.output, &failure);
-    progress_end();
-    return status == TENSORD_OK ? session_show_stream(session, common->name, started, error)
-                                : adopt_failure(failure, error);
 }
 
 static bool act(struct session *session, void *state, struct error *error)
@@ -182,7 +200,7 @@ static bool act(struct session *session, void *state, struct error *error)
     if (!destination_open(&get->destination, error))
         return false;
     bool is_done = flag_is_set(session->call, &stream_flag)
-                       ? store_stream(session, get, error)
+                       ? store_stream(session, get, get->options.step, error)
                        : receive_and_store(session, get, error);
     destination_close(&get->destination);
     return is_done;
@@ -204,11 +222,12 @@ const struct command get_command = {
     .arguments = "(PEER NAME | REFERENCE) -o FILE",
     .least_arguments = 1,
     .most_arguments = 2,
-    .summary = "Receive a tensor or a group into a file",
+    .summary = "Receive a tensor, a group or files",
     .details =
         "It waits for the publish, and counts as a reader only once FILE is whole and in place.\n"
         "FILE's ending picks the format: .npy, .safetensors, raw for .bin, .raw and .dat, and\n"
         "shards for a folder. With any other, a tensor is .npy and a group .safetensors.\n"
+        "What was put with --files is written as it was.\n"
         "Several peers or references, with commas between them, are shards to gather.\n",
     .flags =
         FLAGS(&output_flag, &format_flag, &step_flag, &newest_flag, &timeout_flag, &no_wait_flag,

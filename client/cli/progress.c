@@ -1,5 +1,6 @@
 #include "client/cli/progress.h"
 
+#include "client/cli/output.h"
 #include "common/text.h"
 
 #include <unistd.h>
@@ -63,6 +64,15 @@ void progress_of_file(void *label, uint64_t done, uint64_t total)
         progress_start(label, total);
     else
         progress_advance(done - bar.done);
+}
+
+void progress_warn(void *label, const char *text)
+{
+    (void)label;
+    const char *stage = bar.label;
+    progress_end();
+    print_line(stderr, "tensorctl: warning: %s", text);
+    bar.label = stage;
 }
 
 void progress_note(const char *text)

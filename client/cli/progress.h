@@ -12,6 +12,9 @@ void progress_advance(uint64_t bytes);
 /* An on_progress for libtensord-files, whose context is the label. */
 void progress_of_file(void *label, uint64_t done, uint64_t total);
 
+/* An on_warning for libtensord-files, which takes the bar's line. */
+void progress_warn(void *label, const char *text);
+
 /* Shows a line in its place, for work that must not be disturbed by redrawing. */
 void progress_note(const char *text);
 

@@ -5,6 +5,7 @@
 #include "client/cli/shape.h"
 #include "client/files/tensord_files.h"
 #include "common/dtype.h"
+#include "common/json_members.h"
 #include "common/units.h"
 
 static const struct flag readers_flag = {"readers", "N", "stay for N readers; default 1", 0};
@@ -16,6 +17,11 @@ static const struct flag shape_flag = {"shape", "DIMS", "their shape, as 2,3; de
 static const struct flag dead_flag = {"dead", NULL, "say that this step has no value; no FILE", 0};
 static const struct flag window_flag = {"window", "SIZE",
                                         "the most memory that a stream holds; default 1G", 0};
+
+static const struct flag files_flag = {"files", NULL, "FILE is any file or folder, sent verbatim",
+                                       0};
+
+#define DEFAULT_WINDOW GIB
 
 struct put {
     struct tensord_file_options input;
@@ -59,8 +65,10 @@ static bool parse_stream(const struct invocation *call, struct put *put, struct 
     if (!flag_excludes_all(call, &stream_flag,
                            FLAGS(&keep_flag, &keep_last_flag, &ttl_flag, &dtype_flag, &dead_flag),
                            error) ||
-        !flag_needs(call, &window_flag, &stream_flag, error) ||
-        !flag_needs(call, &timeout_flag, &stream_flag, error))
+        !flag_excludes_all(call, &files_flag, FLAGS(&dtype_flag, &dead_flag), error))
+        return false;
+    if (!flag_is_set(call, &files_flag) && (!flag_needs(call, &window_flag, &stream_flag, error) ||
+                                            !flag_needs(call, &timeout_flag, &stream_flag, error)))
         return false;
     const char *window = flag_value(call, &window_flag);
     if (window && !units_parse_size(window, &put->window, error))
@@ -78,7 +86,9 @@ static bool prepare(struct session *session, void *state, struct error *error)
     if (!flag_is_set(call, &dead_flag) && !call->arguments[1])
         return error_set(error, STATUS_INVALID_ARGUMENT, "missing argument; put takes NAME FILE");
     put->input = *TENSORD_OPTIONS(file, .path = call->arguments[1], .on_progress = progress_of_file,
-                                  .context = "reading");
+                                  .context = "reading", .on_warning = progress_warn);
+    if (flag_is_set(call, &files_flag))
+        put->input.format = TENSORD_FORMAT_FILES;
     return check_name(call->arguments[0], false, error) &&
            flags_exclude(call, &readers_flag, &keep_flag, error) &&
            flags_exclude(call, &dead_flag, &dtype_flag, error) &&
@@ -137,10 +147,48 @@ static bool publish_stream(struct session *session, void *state, struct error *e
                                 : adopt_failure(failure, error);
 }
 
+/* A quarter of the memory that is free for this user, so that a reader on this host has room too.
+ */
+static bool choose_window(struct session *session, struct put *put, struct error *error)
+{
+    json_t *status = session_query(session, "status", NULL, NULL, error);
+    const json_t *limits = json_object_get(status, "limits");
+    const json_t *all = json_object_get(limits, "memory");
+    int64_t room = MIN(member_integer(all, "limit") - member_integer(all, "used"),
+                       member_integer(json_object_get(limits, "memory_per_user"), "limit"));
+    put->window = MIN((uint64_t)MAX(room / 4, (int64_t)MIB), DEFAULT_WINDOW);
+    json_decref(status);
+    return status != NULL;
+}
+
+static bool stream_files(struct session *session, void *state, struct error *error)
+{
+    struct put *put = state;
+    return (put->window || choose_window(session, put, error)) &&
+           publish_stream(session, put, error);
+}
+
+/* The memory is refused before any file is read, so a first try costs little. */
+static bool publish_or_stream_files(struct session *session, void *state, struct error *error)
+{
+    const struct invocation *call = session->call;
+    if (publish(session, state, error))
+        return true;
+    if (error->status != STATUS_RESOURCE_EXHAUSTED || flag_is_set(call, &keep_flag) ||
+        flag_is_set(call, &keep_last_flag) || flag_is_set(call, &ttl_flag))
+        return false;
+    print_line(stderr, "tensorctl: streaming, and waiting for its readers, since %s",
+               error->message);
+    return stream_files(session, state, error);
+}
+
 static enum exit_code run(const struct invocation *call, struct error *error)
 {
-    return session_run(call, prepare, flag_is_set(call, &stream_flag) ? publish_stream : publish,
-                       &(struct put){0}, error);
+    bool is_stream = flag_is_set(call, &stream_flag);
+    session_step *act = is_stream ? publish_stream : publish;
+    if (flag_is_set(call, &files_flag))
+        act = is_stream || flag_is_set(call, &window_flag) ? stream_files : publish_or_stream_files;
+    return session_run(call, prepare, act, &(struct put){0}, error);
 }
 
 const struct command put_command = {
@@ -149,11 +197,12 @@ const struct command put_command = {
     .least_arguments = 1,
     .most_arguments = 2,
     .summary = "Publish a file on this host, and print its reference",
-    .details = "FILE is .npy, .safetensors, a folder of shards with its index, or raw bytes with\n"
-               "--dtype and --shape. `-` is standard input.\n"
+    .details = "FILE is .npy, .npz, .safetensors, a folder of shards with its index, or raw bytes\n"
+               "with --dtype and --shape. `-` is standard input.\n"
+               "With --files it is anything, and is streamed if it does not fit in memory.\n"
                "With --stream it prints nothing, and waits until the readers have it all.\n",
     .flags = FLAGS(&step_flag, &readers_flag, &keep_flag, &keep_last_flag, &ttl_flag, &dtype_flag,
-                   &shape_flag, &dead_flag, &stream_flag, &window_flag, &timeout_flag,
+                   &shape_flag, &dead_flag, &files_flag, &stream_flag, &window_flag, &timeout_flag,
                    &checksum_flag, &namespace_flag, &debug_info_flag, &handle_flag, &json_flag),
     .run = run,
 };

@@ -24,7 +24,7 @@ bool files_read_options(struct tensord_file_options *ours,
         return false;
     if (!ours->path || !*ours->path)
         return error_set(error, STATUS_INVALID_ARGUMENT, "the file's path is empty");
-    return (unsigned)ours->format <= TENSORD_FORMAT_RAW ||
+    return (unsigned)ours->format <= TENSORD_FORMAT_FILES ||
            error_set(error, STATUS_INVALID_ARGUMENT, "there is no format %d", (int)ours->format);
 }
 

@@ -8,16 +8,16 @@
 static const char *explain_unknown(struct bytes start)
 {
     static const char *const known[][2] = {
-        {"PK\3\4", "it is a zip archive, as .npz and .pt are; save it as .npy or .safetensors"},
+        {"PK\3\4", "it is a zip archive, as .npz and .pt are; send it with --files"},
         {"\x1F\x8B", "it is compressed; pipe it through gunzip and read `-`"},
         {"version https://", "it is a Git LFS pointer, not the file itself; run `git lfs pull`"},
     };
     for (size_t i = 0; i < ARRAY_SIZE(known); i++)
         if (bytes_start_with(start, bytes_of_string(known[i][0])))
             return known[i][1];
-    return start.size
-               ? "it is neither .npy nor .safetensors; for raw bytes give --dtype and --shape"
-               : "it is empty";
+    return start.size ? "it is neither .npy nor .safetensors; send it unchanged with --files, or "
+                        "as raw bytes with --dtype and --shape"
+                      : "it is empty";
 }
 
 static bool reserve_files(struct checkpoint *checkpoint, size_t count, struct error *error)
@@ -41,11 +41,18 @@ static bool add_file(struct checkpoint *checkpoint, struct source *source, const
     if (!safetensors_read_header(&file->source, &file->header, error))
         return false;
     file->end = file->source.position + file->header.data_size;
-    checkpoint->tensor_count += file->header.count;
-    if (__builtin_add_overflow(checkpoint->data_size, file->header.data_size,
-                               &checkpoint->data_size))
-        return error_set(error, STATUS_INVALID_ARGUMENT, "the shards are too large");
     return file->header.data_size > 0 || source_expect_end(&file->source, error);
+}
+
+static bool count_last_file(struct checkpoint *checkpoint, struct error *error)
+{
+    const struct safetensors_header *header = &checkpoint->files[checkpoint->file_count - 1].header;
+    checkpoint->tensor_count += header->count;
+    for (size_t i = 0; i < header->count; i++)
+        if (__builtin_add_overflow(checkpoint->data_size, header->entries[i].meta.bytes,
+                                   &checkpoint->data_size))
+            return error_set(error, STATUS_INVALID_ARGUMENT, "the shards are too large");
+    return true;
 }
 
 static bool set_metadata(struct checkpoint *checkpoint, const json_t *metadata, struct error *error)
@@ -58,6 +65,7 @@ bool checkpoint_open_file(struct checkpoint *checkpoint, struct source *source, 
                           struct error *error)
 {
     return (reserve_files(checkpoint, 1, error) && add_file(checkpoint, source, label, error) &&
+            count_last_file(checkpoint, error) &&
             set_metadata(checkpoint, checkpoint->files[0].header.metadata, error)) ||
            error_prefix(error, "%s", label);
 }
@@ -90,20 +98,27 @@ static bool read_index(struct index_file *index, struct error *error)
     json_object_foreach (index->map, tensor, file)
         if (json_object_set(index->metadata, json_string_value(file), json_null()) != 0)
             return error_no_memory(error);
-    return shard_name_check(index->name, SHARD_INDEX_SUFFIX, error);
+    return true;
 }
 
-static bool check_against_index(const struct index_file *index, const char *file,
-                                const struct safetensors_header *header, struct error *error)
+/* A checkpoint may replace a tensor through its index, and leave the old copy in its shard. One
+ * that the index does not know is taken, as loaders take it. */
+static bool follow_index(const struct checkpoint *checkpoint, struct index_file *index,
+                         const char *file, struct safetensors_header *header, struct error *error)
 {
+    size_t kept = 0;
     for (size_t i = 0; i < header->count; i++) {
         const char *name = header->entries[i].name;
         const char *expected = json_string_value(json_object_get(index->map, name));
-        if (!expected || strcmp(expected, file) != 0)
-            return error_set(error, STATUS_INVALID_ARGUMENT,
-                             "it holds \"%.200s\", which the index puts in %s", name,
-                             expected ? expected : "no file");
+        if (!expected && json_object_set_new(index->map, name, json_string(file)) != 0)
+            return error_no_memory(error);
+        if (!expected || strcmp(expected, file) == 0)
+            header->entries[kept++] = header->entries[i];
     }
+    if (kept < header->count)
+        meter_warn(checkpoint->meter, "left out %zu tensors of %s that the index finds elsewhere",
+                   header->count - kept, file);
+    header->count = kept;
     return true;
 }
 
@@ -112,11 +127,12 @@ static bool open_shard(struct checkpoint *checkpoint, struct index_file *index, 
 {
     char path[PATH_MAX + NAME_MAX];
     snprintf(path, sizeof(path), "%.*s%s", (int)(index->name - index->path), index->path, file);
-    const struct safetensors_header *header = &checkpoint->files[checkpoint->file_count].header;
+    struct safetensors_header *header = &checkpoint->files[checkpoint->file_count].header;
     struct source source;
     bool is_open = source_open(&source, path, checkpoint->meter, error) &&
                    add_file(checkpoint, &source, path, error) &&
-                   check_against_index(index, file, header, error);
+                   follow_index(checkpoint, index, file, header, error) &&
+                   count_last_file(checkpoint, error);
     source_close(&source);
     if (is_open && header->metadata)
         json_object_set(index->metadata, file, header->metadata);
@@ -142,8 +158,11 @@ static bool check_complete(const struct checkpoint *checkpoint, struct index_fil
 static bool describe_shards(struct checkpoint *checkpoint, const struct index_file *index,
                             struct error *error)
 {
-    json_t *layout = json_pack("{ss sO sO}", "index_name", index->name, "index", index->json,
-                               "metadata", index->metadata);
+    struct error ignored;
+    const char *name =
+        shard_index_name_check(index->name, &ignored) ? index->name : USUAL_SHARD_INDEX;
+    json_t *layout = json_pack("{ss sO sO}", "index_name", name, "index", index->json, "metadata",
+                               index->metadata);
     char *text = json_dumps(layout, JSON_COMPACT);
     json_t *first = checkpoint->files[0].header.metadata;
     json_t *metadata = first ? json_copy(first) : json_object();
@@ -182,11 +201,35 @@ bool checkpoint_open_index(struct checkpoint *checkpoint, const char *path, stru
     return is_open;
 }
 
-bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct error *error)
+/* Passes over tensors that were left out. */
+static bool skip_to(struct checkpoint_file *file, uint64_t position, struct error *error)
 {
-    return (source_read(&file->source, into, size, error) &&
+    uint8_t passed[16 * KIB];
+    struct meter *meter = file->source.meter;
+    file->source.meter = NULL;
+    bool is_read = true;
+    while (is_read && file->source.position < position)
+        is_read = source_read(&file->source, passed,
+                              MIN(position - file->source.position, sizeof(passed)), error);
+    file->source.meter = meter;
+    return is_read;
+}
+
+bool checkpoint_read(struct checkpoint_file *file, const struct safetensors_entry *entry,
+                     void *into, struct error *error)
+{
+    return (skip_to(file, file->end - file->header.data_size + entry->offset, error) &&
+            source_read(&file->source, into, entry->meta.bytes, error) &&
             (file->source.position < file->end || source_expect_end(&file->source, error))) ||
            error_prefix(error, "%s", file->label);
+}
+
+bool checkpoint_has_file(const struct checkpoint *checkpoint, const char *name)
+{
+    for (size_t i = 0; i < checkpoint->file_count; i++)
+        if (strcmp(basename(checkpoint->files[i].label), name) == 0)
+            return true;
+    return false;
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)

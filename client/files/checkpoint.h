@@ -28,8 +28,11 @@ bool checkpoint_open_file(struct checkpoint *checkpoint, struct source *source, 
 
 bool checkpoint_open_index(struct checkpoint *checkpoint, const char *path, struct error *error);
 
-/* Reads the next `size` bytes of a file's tensors. After its last byte, it expects the end. */
-bool checkpoint_read(struct checkpoint_file *file, void *into, uint64_t size, struct error *error);
+/* Reads a file's tensors, in their order. After its last byte, it expects the end. */
+bool checkpoint_read(struct checkpoint_file *file, const struct safetensors_entry *entry,
+                     void *into, struct error *error);
+
+bool checkpoint_has_file(const struct checkpoint *checkpoint, const char *name);
 
 void checkpoint_close(struct checkpoint *checkpoint);
 

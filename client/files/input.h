@@ -2,19 +2,32 @@
 #pragma once
 
 #include "client/files/checkpoint.h"
+#include "client/files/npz.h"
+#include "client/files/pack.h"
 
-/* Start with zeros, and close it whatever the result. */
-struct file_input {
-    char *label; /* the file that was chosen, for errors */
-    struct meter meter;
-    bool is_group;
-    struct checkpoint checkpoint; /* a group */
-    struct source source;         /* otherwise */
+enum input_kind {
+    INPUT_TENSOR,
+    INPUT_CHECKPOINT,
+    INPUT_NPZ,
+    INPUT_FILES,
 };
 
-/* A .npy or .safetensors file, told by its first bytes; or shards, by their folder or index. With
- * `is_raw`, any file. */
-bool input_open(struct file_input *input, const struct tensord_file_options *options, bool is_raw,
+/* Start with zeros, but for the first two fields, and close it whatever the result. */
+struct file_input {
+    bool is_raw; /* any file is a tensor */
+    bool is_streamed;
+
+    char *label; /* the file that was chosen, for errors */
+    struct meter meter;
+    enum input_kind kind;
+    struct source source;
+    struct checkpoint checkpoint;
+    struct npz npz;
+    struct pack pack;
+};
+
+/* A file's format is told by its first bytes, and shards by their folder or index. */
+bool input_open(struct file_input *input, const struct tensord_file_options *options,
                 struct error *error);
 
 void input_close(struct file_input *input);

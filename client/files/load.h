@@ -3,19 +3,16 @@
 #pragma once
 
 #include "client/files/input.h"
-
-/* A pipe's pieces grow by an eighth each, so this many hold more than any memory. */
-#define PAYLOAD_BLOCKS_MAX 192
+#include "common/arena.h"
+#include "common/byte_queue.h"
 
 /* Set `client`, leave the rest zero, and release it whatever the result. */
 struct payload {
     tensord_client *client;
 
-    tensord_block *blocks[PAYLOAD_BLOCKS_MAX];
-    size_t block_count;
+    struct byte_queue blocks;
+    struct arena arena;
     struct tensor_meta meta;
-    struct tensord_range *ranges;
-    struct tensord_item *items;
 };
 
 /* Fills in the contents of `options`, which then point into `payload` and `input`. */

@@ -11,6 +11,7 @@
 #define MAGIC "\x93NUMPY"
 #define MAGIC_SIZE 6
 #define DATA_ALIGNMENT 64
+#define TYPE_SIZE 32
 #define OUR_ORDER (__BYTE_ORDER == __LITTLE_ENDIAN ? '<' : '>')
 #define OTHER_ORDER (__BYTE_ORDER == __LITTLE_ENDIAN ? '>' : '<')
 
@@ -20,7 +21,7 @@ struct parser {
     const char *next;
     struct error *error;
 
-    char type[32];
+    char type[TYPE_SIZE];
     uint64_t dims[TENSOR_DIMS_MAX];
     size_t rank; /* may pass TENSOR_DIMS_MAX, which tensor_meta_init then refuses */
     bool is_fortran;
@@ -28,7 +29,7 @@ struct parser {
 
 static void skip_space(struct parser *parser)
 {
-    parser->next += strspn(parser->next, " \t\r\n");
+    parser->next += strspn(parser->next, " \t\r\n\f");
 }
 
 static bool take(struct parser *parser, const char *token)
@@ -141,15 +142,45 @@ static bool refuse_type(const char *type, char kind, struct error *error)
                      advice);
 }
 
+/* The kind and size of a type, for each other way in which numpy.dtype spells it on 64-bit Linux.
+ */
+static const char *usual_spelling(const char *type)
+{
+    static const char *const spellings[][2] = {
+        {"b1", " ? bool bool_ bool8 "},
+        {"i1", " b int8 byte "},
+        {"u1", " B uint8 ubyte "},
+        {"i2", " h int16 short "},
+        {"u2", " H uint16 ushort "},
+        {"i4", " i int32 intc "},
+        {"u4", " I uint32 uintc "},
+        {"i8", " l q p n int64 int int_ intp int0 long longlong "},
+        {"u8", " L Q P N uint64 uint uintp uint0 ulong ulonglong "},
+        {"f2", " e float16 half "},
+        {"f4", " f float32 single "},
+        {"f8", " d float64 float float_ double "},
+        {"c8", " F complex64 csingle singlecomplex "},
+        {"c16", " D complex128 complex complex_ cdouble cfloat "},
+        {"S1", " c "},
+    };
+    char word[TYPE_SIZE + 2];
+    snprintf(word, sizeof(word), " %s ", type);
+    for (size_t i = 0; !strchr(type, ' ') && i < ARRAY_SIZE(spellings); i++)
+        if (strstr(spellings[i][1], word))
+            return spellings[i][0];
+    return type;
+}
+
 static bool describe(const struct parser *parser, struct npy_header *header, struct error *error)
 {
     const char *type = parser->type;
     header->is_fortran = parser->is_fortran;
     header->is_swapped = *type == OTHER_ORDER;
     type += *type && strchr("<>|=", *type);
-    header->kind = *type;
+    type = usual_spelling(type);
+    header->kind = (char)(*type == 'a' ? 'S' : *type);
 
-    const struct dtype *dtype = dtype_by_numpy(strcmp(type, "?") == 0 ? "b1" : type);
+    const struct dtype *dtype = dtype_by_numpy(type);
     if (dtype) {
         header->item_size = dtype->bits / 8;
         return tensor_meta_init(&header->meta, dtype->id, parser->dims, parser->rank, 0, error);

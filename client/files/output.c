@@ -9,7 +9,8 @@
 static bool open_output(const struct tensord_file_options *options, tensord_output **result,
                         struct error *error)
 {
-    tensord_format format = options->format ? options->format : format_of_path(options->path);
+    bool is_chosen = options->format && options->format != TENSORD_FORMAT_FILES;
+    tensord_format format = is_chosen ? options->format : format_of_path(options->path);
     if (format == TENSORD_FORMAT_SHARDS && strcmp(options->path, "-") == 0)
         return error_set(error, STATUS_INVALID_ARGUMENT, "shards cannot go to standard output");
     tensord_output *output = calloc(1, sizeof(*output));
@@ -47,6 +48,18 @@ bool output_begin(tensord_output *output, struct error *error)
                          "an output takes one result; open %s again", output->path);
     output->is_used = true;
     return true;
+}
+
+void output_warn_of_ending(const tensord_output *output, const char *format)
+{
+    const char *name = basename(output->path);
+    const char *ending = strrchr(name, '.');
+    if (output->format == TENSORD_FORMAT_AUTO && ending && ending != name &&
+        sink_folder(output->file))
+        meter_warn(&output->sinks.meter,
+                   "%s gets a %s header, whatever its name says; to move a file unchanged, put it "
+                   "with --files",
+                   output->path, format);
 }
 
 static bool refuse_incomplete(struct error *error)
@@ -91,16 +104,24 @@ static bool list_whole_group(const struct tensord_result *result, const tensord_
     return true;
 }
 
-static bool store_group_result(tensord_output *output, tensord_op *op, struct error *error)
+static bool store_files(tensord_output *output, const struct tensord_result *result,
+                        const tensord_group *group, struct error *error)
+{
+    const uint8_t *payload = result->tensor->data;
+    if (listing_says_streamed(group))
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "these files are being streamed; receive them as a stream");
+    if (tensord_group_count(group) > 0 && (!payload || result->received != result->tensor->bytes))
+        return refuse_incomplete(error);
+    return unpack_begin(output, group, error) && unpack_group(output, group, payload, error) &&
+           unpack_commit(output, error);
+}
+
+static bool store_tensors(tensord_output *output, tensord_op *op, const tensord_group *group,
+                          struct error *error)
 {
     const struct tensord_result *result = tensord_op_result(op);
     bool has_parts = tensord_op_part(op, 0) != NULL;
-    tensord_group *group = NULL;
-    tensord_error *failure;
-    /* Parts can be stored without their group, which would only add its metadata. */
-    if (tensord_op_group(op, &group, has_parts ? NULL : &failure) != TENSORD_OK && !has_parts)
-        return files_adopt_failure(failure, error);
-
     struct group_contents contents = {.count =
                                           has_parts ? result->count : tensord_group_count(group)};
     if (group)
@@ -111,6 +132,21 @@ static bool store_group_result(tensord_output *output, tensord_op *op, struct er
                                        : list_whole_group(result, group, &contents, error);
     bool is_stored = is_listed && store_group(output, &contents, error);
     free(contents.entries);
+    return is_stored;
+}
+
+static bool store_group_result(tensord_output *output, tensord_op *op, struct error *error)
+{
+    bool has_parts = tensord_op_part(op, 0) != NULL;
+    tensord_group *group = NULL;
+    tensord_error *failure;
+    /* Parts can be stored without their group, which would only add its metadata. */
+    if (tensord_op_group(op, &group, has_parts ? NULL : &failure) != TENSORD_OK && !has_parts)
+        return files_adopt_failure(failure, error);
+
+    bool is_stored = !has_parts && listing_is_in(group)
+                         ? store_files(output, tensord_op_result(op), group, error)
+                         : store_tensors(output, op, group, error);
     tensord_group_free(group);
     return is_stored;
 }
@@ -150,14 +186,18 @@ tensord_status tensord_output_store(tensord_output *output, tensord_op *op, cons
 
 void tensord_output_abandon(tensord_output *output)
 {
-    if (output)
-        sink_set_abandon(&output->sinks);
+    if (!output)
+        return;
+    staging_abandon(&output->unpacking.staging);
+    sink_set_abandon(&output->sinks);
 }
 
 void tensord_output_free(tensord_output *output)
 {
     if (!output)
         return;
+    staging_release(&output->unpacking.staging);
+    listing_release(&output->unpacking.listing);
     sink_set_release(&output->sinks);
     free(output->path);
     free(output);

@@ -2,8 +2,20 @@
 
 #include "common/util.h"
 
+#include <stdio.h>
 #include <strings.h>
+#include <sys/random.h>
 #include <sys/stat.h>
+
+char *hidden_path_in(const char *folder)
+{
+    unsigned long long number;
+    char *path;
+    if (getrandom(&number, sizeof(number), 0) < 0 ||
+        asprintf(&path, "%s/.tensord-%016llx", folder, number) < 0)
+        return NULL;
+    return path;
+}
 
 bool has_suffix(const char *text, const char *suffix)
 {

@@ -28,11 +28,10 @@ tensord_status tensord_publish_file_at(const char *file, int line, const char *f
         !files_read_options(&from, input, &fault) || !check_leaves_contents(&publish, &fault))
         return files_fail(&fault, error);
 
-    struct file_input opened = {0};
+    struct file_input opened = {.is_raw = publish.dtype != 0};
     struct payload payload = {.client = client};
     tensord_status status =
-        input_open(&opened, &from, publish.dtype != 0, &fault) &&
-                payload_load(&payload, &opened, &publish, &fault)
+        input_open(&opened, &from, &fault) && payload_load(&payload, &opened, &publish, &fault)
             ? tensord_publish_at(file, line, function, client, &publish, op, error)
             : files_fail(&fault, error);
     payload_release(&payload);

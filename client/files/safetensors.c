@@ -12,8 +12,9 @@
 
 bool safetensors_looks_like(struct bytes start)
 {
-    static const uint8_t high_size_bytes_and_brace[] = {0, 0, 0, 0, '{'};
-    return start.size > 8 && memcmp(start.data + 4, high_size_bytes_and_brace, 5) == 0;
+    /* The high bytes of the header's size, and what JSON may begin with. */
+    return start.size > 8 && memcmp(start.data + 4, "\0\0\0\0", 4) == 0 && start.data[8] &&
+           strchr("{ \t\r\n", start.data[8]);
 }
 
 /* Fails on anything but a list of at most `capacity` numbers from 0 up. */
@@ -135,7 +136,7 @@ static json_t *read_json(struct source *source, struct error *error)
     if (!text)
         error_no_memory(error);
     else if (source_read(source, text, size, error) &&
-             !(json = json_loadb(text, size, JSON_REJECT_DUPLICATES, &fault)))
+             !(json = json_loadb(text, size, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault)))
         error_set(error, STATUS_INVALID_ARGUMENT,
                   "its .safetensors header is damaged at character %d: %s", fault.position,
                   fault.text);

@@ -4,7 +4,10 @@
 
 #include <iconv.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
+
+#define INDEX_ENDING ".index.json"
 
 bool shard_name_check(const char *name, const char *suffix, struct error *error)
 {
@@ -17,15 +20,46 @@ bool shard_name_check(const char *name, const char *suffix, struct error *error)
                      "\"%.300s\" is not a plain file name that ends in %s", name, suffix);
 }
 
+bool is_shard_index_name(const char *name)
+{
+    const char *rest = strcasestr(name, ".safetensors.");
+    return rest && strcasestr(rest, ".index.") && has_suffix(rest, ".json");
+}
+
+bool shard_index_name_check(const char *name, struct error *error)
+{
+    return shard_name_check(name, is_shard_index_name(name) ? ".json" : SHARD_INDEX_SUFFIX, error);
+}
+
+bool shard_twin(const char *path, char *twin, size_t capacity)
+{
+    if (has_suffix(path, SHARD_INDEX_SUFFIX))
+        snprintf(twin, capacity, "%.*s", (int)(strlen(path) - strlen(INDEX_ENDING)), path);
+    else if (has_suffix(path, ".safetensors"))
+        snprintf(twin, capacity, "%s" INDEX_ENDING, path);
+    else
+        return false;
+    return true;
+}
+
+bool shard_refuse_twin(const char *folder, const char *twin, struct error *error)
+{
+    return error_set(error, STATUS_ALREADY_EXISTS,
+                     "%s has %s from another checkpoint, which loaders could take instead of this "
+                     "one; remove it, or name another folder",
+                     folder, twin);
+}
+
 bool shard_index_check(json_t *index, struct error *error)
 {
     json_t *map = json_object_get(index, "weight_map");
     if (!json_is_object(map))
-        return error_set(error, STATUS_INVALID_ARGUMENT, "it has no \"weight_map\" object");
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "it has no \"weight_map\" object, and so is no index of shards");
     const char *tensor;
     json_t *file;
     json_object_foreach (map, tensor, file) {
-        if (!json_is_string(file))
+        if (!json_is_string(file) || strlen(json_string_value(file)) != json_string_length(file))
             return error_set(error, STATUS_INVALID_ARGUMENT, "it names no file for \"%.200s\"",
                              tensor);
         if (!shard_name_check(json_string_value(file), ".safetensors", error))
@@ -39,8 +73,8 @@ static json_t *parse_utf8(struct bytes text, struct error *error)
     const struct bytes mark = bytes_of_string("\xEF\xBB\xBF");
     size_t skipped = bytes_start_with(text, mark) ? mark.size : 0;
     json_error_t fault;
-    json_t *index = json_loadb((const char *)text.data + skipped, text.size - skipped,
-                               JSON_REJECT_DUPLICATES, &fault);
+    json_t *index =
+        json_loadb((const char *)text.data + skipped, text.size - skipped, JSON_ALLOW_NUL, &fault);
     if (!index)
         error_set(error, STATUS_INVALID_ARGUMENT, "line %d is not valid JSON: %s", fault.line,
                   fault.text);

@@ -1,5 +1,7 @@
 #include "client/files/sink.h"
 
+#include "client/files/paths.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -10,11 +12,9 @@
 #include <stdio_ext.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define WRITE_STEP (8 * MIB)
 #define PIPE_PATIENCE (2 * SECOND)
 
 struct sink {
@@ -36,7 +36,7 @@ struct sink {
     bool is_linked; /* `temporary` exists; until then the file has no name, and dies with us */
 };
 
-static sigset_t hold_signals(void)
+sigset_t hold_signals(void)
 {
     sigset_t all;
     sigset_t before;
@@ -45,7 +45,7 @@ static sigset_t hold_signals(void)
     return before;
 }
 
-static void release_signals(sigset_t before)
+void release_signals(sigset_t before)
 {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
@@ -124,15 +124,10 @@ static int open_temporary(struct sink *sink)
 static int open_replacement(struct sink *sink, const char *path)
 {
     char copy[PATH_MAX];
-    unsigned long long suffix;
     snprintf(copy, sizeof(copy), "%s", path);
-    if (getrandom(&suffix, sizeof(suffix), 0) < 0 || !(sink->path = strdup(path)) ||
-        !(sink->folder = strdup(dirname(copy))))
+    if (!(sink->path = strdup(path)) || !(sink->folder = strdup(dirname(copy))) ||
+        !(sink->temporary = hidden_path_in(sink->folder)))
         return -1;
-    if (asprintf(&sink->temporary, "%s/.tensord-%016llx", sink->folder, suffix) < 0) {
-        sink->temporary = NULL;
-        return -1;
-    }
 
     struct stat old;
     bool exists = lstat(path, &old) == 0;
@@ -220,6 +215,13 @@ struct sink *sink_open_in(struct sink_set *set, const char *folder, const char *
 bool sink_is_new_file(const struct sink *sink)
 {
     return sink->path && access(sink->path, F_OK) != 0;
+}
+
+void sink_make_executable(struct sink *sink)
+{
+    struct stat status;
+    if (sink->path && fstat(sink->fd, &status) == 0)
+        fchmod(sink->fd, (status.st_mode & 0777) | (status.st_mode & 0444) >> 2);
 }
 
 const char *sink_folder(const struct sink *sink)

@@ -6,6 +6,13 @@
 #include "common/error.h"
 
 #include <bsd/sys/queue.h>
+#include <signal.h>
+
+#define WRITE_STEP (8 * MIB)
+
+/* Between these, no handler sees a change half made. */
+sigset_t hold_signals(void);
+void release_signals(sigset_t before);
 
 struct sink;
 
@@ -40,6 +47,9 @@ struct sink *sink_open_in(struct sink_set *set, const char *folder, const char *
 
 /* Whether nothing has its path yet. */
 bool sink_is_new_file(const struct sink *sink);
+
+/* For those who may read it. A pipe or a device stays as it is. */
+void sink_make_executable(struct sink *sink);
 
 /* The folder of its file, or NULL for a pipe or a device. */
 const char *sink_folder(const struct sink *sink);

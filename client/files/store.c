@@ -37,6 +37,7 @@ static bool write_tensor(const tensord_output *output, const struct tensord_tens
                          "%s is a folder, and \"%s\" is one tensor; name a file", output->path,
                          name);
     default:
+        output_warn_of_ending(output, ".npy");
         return write_npy(output->file, tensor, user_data, error);
     }
 }

@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #define ONLY_SHARD "model.safetensors"
-#define INDEX_ENDING ".index.json"
 
 /* What is to be written. */
 struct group_files {
@@ -25,7 +24,7 @@ struct group_files {
  * at all as the text of one key. */
 static json_t *metadata_as_strings(struct bytes text)
 {
-    json_t *metadata = json_loadb((const char *)text.data, text.size, 0, NULL);
+    json_t *metadata = json_loadb((const char *)text.data, text.size, JSON_ALLOW_NUL, NULL);
     if (!json_is_object(metadata)) {
         json_decref(metadata);
         return json_pack("{so}", "tensord.metadata", json_of_bytes(text));
@@ -49,7 +48,8 @@ static bool read_metadata(const struct group_contents *contents, struct group_fi
     if (!(files->metadata = metadata_as_strings(contents->metadata)))
         return error_no_memory(error);
     if (contents->is_whole)
-        files->layout = json_loads(member_text(files->metadata, SHARDS_METADATA_KEY), 0, NULL);
+        files->layout =
+            json_loads(member_text(files->metadata, SHARDS_METADATA_KEY), JSON_ALLOW_NUL, NULL);
     if (json_object_del(files->metadata, SHARDS_METADATA_KEY) == 0 &&
         json_object_size(files->metadata) == 0) {
         json_decref(files->metadata);
@@ -81,7 +81,7 @@ static int by_file(const void *left, const void *right, void *layout)
 static bool sort_into_shards(struct group_files *files, struct error *error)
 {
     json_t *index = json_object_get(files->layout, "index");
-    if (!shard_name_check(member_text(files->layout, "index_name"), SHARD_INDEX_SUFFIX, error) ||
+    if (!shard_index_name_check(member_text(files->layout, "index_name"), error) ||
         !shard_index_check(index, error))
         return false;
     if (json_object_size(json_object_get(index, "weight_map")) != files->count)
@@ -127,26 +127,19 @@ static bool write_shards(tensord_output *output, const struct group_files *files
     return sink && write_index(sink, json_object_get(layout, "index"), error);
 }
 
-/* Loaders that find both X.safetensors and X.safetensors.index.json take only one of them, so one
- * that an earlier checkpoint left could stand in for what is written now. */
 static bool check_no_stale_twin(const char *folder, const struct group_files *files,
                                 struct error *error)
 {
-    char twin[NAME_MAX + 1] = ONLY_SHARD INDEX_ENDING;
-    if (files->layout) {
-        const char *index = member_text(files->layout, "index_name");
-        snprintf(twin, sizeof(twin), "%.*s", (int)(strlen(index) - strlen(INDEX_ENDING)), index);
-        for (size_t i = 0; i < files->count; i++)
-            if (strcmp(file_of(files->layout, &files->entries[i]), twin) == 0)
-                return true;
-    }
-    char path[PATH_MAX + NAME_MAX];
+    char twin[2 * NAME_MAX];
+    if (!shard_twin(files->layout ? member_text(files->layout, "index_name") : ONLY_SHARD, twin,
+                    sizeof(twin)))
+        return true;
+    for (size_t i = 0; files->layout && i < files->count; i++)
+        if (strcmp(file_of(files->layout, &files->entries[i]), twin) == 0)
+            return true;
+    char path[PATH_MAX + sizeof(twin)];
     snprintf(path, sizeof(path), "%s/%s", folder, twin);
-    return access(path, F_OK) != 0 ||
-           error_set(error, STATUS_ALREADY_EXISTS,
-                     "%s has %s from another checkpoint, which loaders could take instead of this "
-                     "one; remove it, or name another folder",
-                     folder, twin);
+    return access(path, F_OK) != 0 || shard_refuse_twin(folder, twin, error);
 }
 
 static bool write_folder(tensord_output *output, struct group_files *files, struct error *error)
@@ -173,6 +166,8 @@ static bool write_files(tensord_output *output, struct group_files *files, struc
     bool is_folder =
         output->format == TENSORD_FORMAT_SHARDS ||
         (output->format == TENSORD_FORMAT_AUTO && files->layout && sink_is_new_file(output->file));
+    if (!is_folder)
+        output_warn_of_ending(output, ".safetensors");
     return is_folder ? write_folder(output, files, error) : write_file(output->file, files, error);
 }
 

@@ -1,8 +1,9 @@
 /* libtensord-files: publish a file, and store what was received, as tensorctl does.
  *
- * It knows .npy, .safetensors, folders of .safetensors shards with an index, and raw bytes. It uses
- * only the public calls of libtensord, and the rules at the top of tensord.h hold here too. The
- * guide is files.md. Build with `pkg-config --cflags --libs tensord-files`. */
+ * It knows .npy, .npz, .safetensors, folders of .safetensors shards with an index, and raw bytes,
+ * and moves any other file or folder verbatim. It uses only the public calls of libtensord, and the
+ * rules at the top of tensord.h hold here too. The guide is files.md. Build with `pkg-config
+ * --cflags --libs tensord-files`. */
 #ifndef TENSORD_FILES_H
 #define TENSORD_FILES_H
 
@@ -18,13 +19,14 @@ typedef enum tensord_format {
     TENSORD_FORMAT_SAFETENSORS,
     TENSORD_FORMAT_SHARDS,
     TENSORD_FORMAT_RAW,
+    TENSORD_FORMAT_FILES, /* to read: any file or folder, verbatim */
 } tensord_format;
 
 /* TENSORD_OPTIONS(file, .path = "model.safetensors"). */
 struct tensord_file_options {
     size_t size;
     const char *path;      /* "-" is standard input or output */
-    tensord_format format; /* to write; a file that is read tells its own */
+    tensord_format format; /* a file that is read tells its own, unless this is FILES */
 
     /* May be NULL. Told how many bytes of the file are done, first with 0, and then at least every
      * 8 MiB. `total` is 0 if it is unknown. */
@@ -34,6 +36,9 @@ struct tensord_file_options {
      * fails the call as CANCELLED. Both run on the calling thread. */
     bool (*should_stop)(void *context);
     void *context;
+
+    /* May be NULL. Told what was left out, or may surprise. The text may quote file names. */
+    void (*on_warning)(void *context, const char *text);
 };
 
 /* ---- Publishing ---- */
@@ -48,7 +53,7 @@ tensord_status tensord_publish_file_at(const char *file, int line, const char *f
                                        const struct tensord_file_options *input, tensord_op **op,
                                        tensord_error **error);
 
-/* Publishes the tensors of a .safetensors file, or of shards, as a stream, and waits until all have
+/* Publishes a .safetensors file, shards, or files verbatim as a stream, and waits until all has
  * been read. If the file turns out to be damaged, the readers get that error too. */
 #define tensord_publish_file_stream(...) tensord_publish_file_stream_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_publish_file_stream_at(const char *file, int line, const char *function,
@@ -69,13 +74,18 @@ tensord_status tensord_output_open(const struct tensord_file_options *options,
 
 /* Writes what a receive, gather or broadcast has read: a whole tensor, a whole group, or parts. On
  * success the file is synced and in place, so a receive with TENSORD_CONFIRM_LATER can be
- * confirmed. `name` is what a tensor that is in no group is called in a .safetensors file. */
+ * confirmed. `name` is what a tensor that is in no group is called in a .safetensors file. Files
+ * that were sent verbatim are written so, whatever the format. */
 tensord_status tensord_output_store(tensord_output *output, tensord_op *op, const char *name,
                                     tensord_error **error);
 
-/* Receives a stream into a .safetensors file or shards. The tensors wait in an unnamed file beside
- * the output, or for a pipe in $TMPDIR or /var/tmp, until the last has come and the header can be
- * written. So on_progress counts from 0 twice. */
+/* Whether a receive has found only the announcement of files that are being streamed under its key.
+ * tensord_receive_file_stream then gets them. */
+bool tensord_is_file_stream(tensord_op *op);
+
+/* Receives a stream of files, or of tensors into a .safetensors file or shards. Tensors wait in an
+ * unnamed file beside the output, or for a pipe in $TMPDIR or /var/tmp, until the last has come and
+ * the header can be written. So on_progress counts from 0 twice. */
 #define tensord_receive_file_stream(...) tensord_receive_file_stream_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_receive_file_stream_at(const char *file, int line, const char *function,
                                               tensord_client *client,

@@ -914,6 +914,16 @@ struct tensord_stream_options {
     const void
         *metadata; /* to publish: that of the first piece, which is then sent even if empty */
     size_t metadata_size;
+
+    /* To receive each piece as a broadcast, with these options of one. */
+    const char *const *hosts;
+    size_t host_count;
+    size_t position;
+    int64_t patience_ns;
+
+    /* To publish. While the stream lasts, `name` itself is a group with the metadata and no
+     * tensors, from which a plain receive can learn of the stream. */
+    bool announces;
 };
 
 /* Both return at once. Write each tensor, call tensord_finish on *stream, and wait for it: it ends

@@ -1,4 +1,5 @@
-/* The input is tried as a .safetensors file and as an index of shards. */
+/* The input is tried as a .safetensors file, an index of shards and a list of files. */
+#include "client/files/listing.h"
 #include "client/files/safetensors.h"
 #include "client/files/shard_index.h"
 
@@ -31,10 +32,24 @@ static void read_index(const uint8_t *data, size_t size, struct error *error)
     json_decref(index);
 }
 
+static void read_listing(const uint8_t *data, size_t size, struct error *error)
+{
+    struct listing listing = {0};
+    if (listing_decode((struct bytes){data, size}, &listing, error)) {
+        for (size_t i = 0; i < listing.count; i++) {
+            char enclosed[PATH_MAX + 2];
+            snprintf(enclosed, sizeof(enclosed), "/%s/", listing.entries[i].path);
+            assert(!strstr(enclosed, "/../") && !strstr(enclosed, "//"));
+        }
+    }
+    listing_release(&listing);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct error error;
     read_file(data, size, &error);
     read_index(data, size, &error);
+    read_listing(data, size, &error);
     return 0;
 }

@@ -167,7 +167,6 @@ def test_shards_come_out_as_they_went_in(tcp_pair, tmp_path, name, encoding):
     [
         ({"lost": "a-2.safetensors"}, '"lost" is not in a-2.safetensors'),
         ({"lost": "c.safetensors"}, "c.safetensors: cannot open it"),
-        ({"scalar": None}, '"scalar", which the index puts in no file'),
         ({"scalar": "../in/a-2.safetensors"}, "not a plain file name"),
     ],
 )

@@ -20,6 +20,7 @@ LEFT_OUT = {
     "test_readers_of_a_dead_relay_go_to_the_source": "patches a private class",
     "test_a_shard_that_goes_between_opening_and_reading": "patches a private module",
     "test_background_threads_end_with_their_clients": "counts the package's own threads",
+    "(test_an_index_must_agree_with_its_shards and changes2)": "refuses what loaders take",
 }
 
 

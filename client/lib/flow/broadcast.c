@@ -2,6 +2,8 @@
  * every host, the source included, sends the size once. A reader whose predecessor fails peeks the
  * rest from the source, and the chain behind it carries on. At the end each counts as one reader.
  */
+#include "client/lib/flow/broadcast.h"
+
 #include "client/lib/flow/relay.h"
 #include "client/lib/op/reference.h"
 #include "client/lib/tensor/plan.h"
@@ -397,8 +399,8 @@ static void release(tensord_op *op)
     free(broadcast->portions);
 }
 
-static bool find_rank(const tensord_op *op, const struct tensord_broadcast_options *options,
-                      size_t *rank, struct error *error)
+bool broadcast_find_rank(const tensord_op *op, const struct tensord_broadcast_options *options,
+                         size_t *rank, struct error *error)
 {
     const struct tensord_daemon_info *daemon = &op->client->connection.daemon;
     size_t count = options->hosts ? options->host_count : 0;
@@ -417,14 +419,15 @@ static bool find_rank(const tensord_op *op, const struct tensord_broadcast_optio
 
 static bool start(tensord_op *op, const void *argument, struct error *error)
 {
-    const struct tensord_broadcast_options *options = argument;
+    const struct broadcast_request *request = argument;
+    const struct tensord_broadcast_options *options = &request->options;
     struct broadcast *broadcast = broadcast_of(op);
     size_t rank;
     flow_init(op, options->timeout_ns);
-    if (!receive_check_features(op, error) || !find_rank(op, options, &rank, error))
+    if (!receive_check_features(op, error) || !broadcast_find_rank(op, options, &rank, error))
         return false;
     op->hold = op->flags & TENSORD_CONFIRM_LATER ? HOLD_UNTIL_FINISH : HOLD_UNTIL_SUCCESS;
-    broadcast->predecessor = rank ? options->hosts[rank - 1] : NULL;
+    broadcast->predecessor = rank && !request->skips_predecessor ? options->hosts[rank - 1] : NULL;
     broadcast->has_successor = rank + 1 < options->host_count;
     broadcast->patience =
         options->patience_ns ? (int64_t)api_duration(options->patience_ns) : DEFAULT_PATIENCE;
@@ -441,32 +444,34 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
            flow_begin(op, error);
 }
 
+const struct flow_type broadcast_type = {
+    .op = {.name = "receive_broadcast",
+           .flags = RECEIVE_TRAVEL_FLAGS | TENSORD_CONFIRM_LATER,
+           .details_size = sizeof(struct broadcast),
+           .is_receive = true,
+           .start = start,
+           FLOW_EVENTS},
+    .advance = advance,
+    .clean_up = clean_up,
+    .release = release,
+};
+
 tensord_status tensord_receive_broadcast_at(const char *file, int line, const char *function,
                                             tensord_client *client,
                                             const struct tensord_broadcast_options *given_options,
                                             tensord_op **op, tensord_error **error_out)
 {
-    static const struct flow_type type = {
-        .op = {.name = "receive_broadcast",
-               .flags = RECEIVE_TRAVEL_FLAGS | TENSORD_CONFIRM_LATER,
-               .details_size = sizeof(struct broadcast),
-               .is_receive = true,
-               .start = start,
-               FLOW_EVENTS},
-        .advance = advance,
-        .clean_up = clean_up,
-        .release = release,
-    };
-    struct tensord_broadcast_options options;
+    struct broadcast_request request = {0};
+    struct tensord_broadcast_options *options = &request.options;
     struct tensord_reference reference;
     struct error error;
-    if (!op_read_options(&options, sizeof(options), given_options, op, &error) ||
-        !receive_check_handle(options.flags & TENSORD_CONFIRM_LATER, op, &error) ||
-        (options.reference && !reference_parse(options.reference, &reference, &error)))
+    if (!op_read_options(options, sizeof(*options), given_options, op, &error) ||
+        !receive_check_handle(options->flags & TENSORD_CONFIRM_LATER, op, &error) ||
+        (options->reference && !reference_parse(options->reference, &reference, &error)))
         return api_fail(&error, error_out);
-    struct op_key key = {options.peer, options.space, options.name, options.step, 0, 0};
-    if (options.reference)
+    struct op_key key = {options->peer, options->space, options->name, options->step, 0, 0};
+    if (options->reference)
         key = reference_key(&reference);
-    return op_run(client, &type.op, (struct source_line){file, line, function}, &options, &key, op,
-                  error_out);
+    return op_run(client, &broadcast_type.op, (struct source_line){file, line, function}, &request,
+                  &key, op, error_out);
 }

@@ -97,6 +97,13 @@ void relay_end(struct relay *relay, const tensord_error *error)
     relay->promise = NULL;
 }
 
+tensord_op *relay_clear(tensord_op *op, const struct op_key *source, size_t rank)
+{
+    struct relay_name name;
+    struct op_key folder = relay_key(source, rank, "", &name);
+    return clear(op, &folder);
+}
+
 tensord_op *relay_clear_all(tensord_op *op, const struct op_key *source)
 {
     return clear(op, &(struct op_key){.space = source->space, .name = ALL_RELAYS});

@@ -42,5 +42,8 @@ void relay_stop(tensord_op *op, struct relay *relay, const char *why);
  */
 void relay_end(struct relay *relay, const tensord_error *error);
 
+/* Withdraws what reader `rank` has offered of one source. */
+tensord_op *relay_clear(tensord_op *op, const struct op_key *source, size_t rank);
+
 /* Frees memory by withdrawing every offer of this user in the namespace, older broadcasts' too. */
 tensord_op *relay_clear_all(tensord_op *op, const struct op_key *source);

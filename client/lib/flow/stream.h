@@ -16,10 +16,12 @@
 /* A piece's user data, which may grow at its end. */
 struct run_mark {
     char magic[8];
-    uint64_t run; /* random, and not 0 */
+    uint64_t run;           /* random, and not 0 */
+    uint64_t oldest_unread; /* every reader has had the pieces before it */
 };
 
 #define RUN_MAGIC "tdstream"
+#define UNREAD_PIECES_MAX 64
 
 /* How the details of both ends begin. */
 struct stream {

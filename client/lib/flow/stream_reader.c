@@ -1,5 +1,7 @@
 /* Receiving a stream, one piece ahead of the caller. Each piece is looked at before it is read, and
  * is read by reference, so that a piece of another run is never even claimed. */
+#include "client/lib/flow/broadcast.h"
+#include "client/lib/flow/relay.h"
 #include "client/lib/flow/stream.h"
 #include "client/lib/tensor/receive.h"
 
@@ -24,6 +26,11 @@ struct stream_reader {
     tensord_op *marker;
     tensord_op *piece;
     tensord_error *suspicion; /* the failure, unless the producer has a better one */
+
+    /* With hosts, each piece is a broadcast. */
+    struct broadcast_request chain;
+    uint64_t oldest_offered;
+    uint64_t offered[2 * UNREAD_PIECES_MAX]; /* the pieces' publications, as a ring */
 };
 
 static struct stream_reader *reader_of(const tensord_op *op)
@@ -84,25 +91,58 @@ static void suspect(tensord_op *op, tensord_error *error)
     reader->marker = ask_marker(op, TENSORD_STAT, PARTING_TIMEOUT);
 }
 
-static uint64_t run_of(const struct tensord_result *result)
+/* All zeros if the piece has none. */
+static struct run_mark mark_of(const struct tensord_result *result)
 {
-    struct run_mark mark;
-    if (result->user_data_size < sizeof(mark))
-        return 0;
-    memcpy(&mark, result->user_data, sizeof(mark));
-    return memcmp(mark.magic, RUN_MAGIC, sizeof(mark.magic)) == 0 ? mark.run : 0;
+    struct run_mark mark = {0};
+    if (result->user_data_size >= sizeof(mark.magic) &&
+        memcmp(result->user_data, RUN_MAGIC, sizeof(mark.magic)) == 0)
+        memcpy(&mark, result->user_data, MIN(result->user_data_size, sizeof(mark)));
+    return mark;
+}
+
+static void leave_running(tensord_op *child)
+{
+    if (!child)
+        return;
+    flow_of(child->parent)->running--;
+    op_disown(child, OWNER_NOBODY);
+    op_unref(child);
+}
+
+/* A next reader that has turned to the source leaves its offers, which would outgrow the window. */
+static void withdraw_offers(tensord_op *op, uint64_t oldest_unread)
+{
+    struct stream_reader *reader = reader_of(op);
+    const struct tensord_broadcast_options *chain = &reader->chain.options;
+    struct op_key source = reader->look->key;
+    for (; reader->oldest_offered < MIN(oldest_unread, reader->position);
+         reader->oldest_offered++) {
+        source.publication = reader->offered[reader->oldest_offered % ARRAY_SIZE(reader->offered)];
+        if (chain->position < chain->host_count)
+            leave_running(relay_clear(op, &source, chain->position - 1));
+    }
+}
+
+static tensord_op *read_by_chain(tensord_op *op, uint64_t oldest_unread)
+{
+    struct stream_reader *reader = reader_of(op);
+    withdraw_offers(op, oldest_unread);
+    reader->offered[reader->position % ARRAY_SIZE(reader->offered)] = reader->look->key.publication;
+    return flow_start(op, &broadcast_type.op, &reader->chain, &reader->look->key);
 }
 
 static void read_piece(tensord_op *op)
 {
     struct stream_reader *reader = reader_of(op);
     const struct tensord_result *seen = &reader->look->result;
+    struct run_mark mark = mark_of(seen);
     struct error error;
     if (!reader->position) {
-        reader->stream.run = run_of(seen);
+        reader->stream.run = mark.run;
         reader->boot = reader->look->key.boot;
     }
-    if (run_of(seen) != reader->stream.run || reader->look->key.boot != reader->boot) {
+    if (mark.run != reader->stream.run || reader->look->key.boot != reader->boot) {
         error_set(&error, STATUS_ABORTED, "another run has taken over the stream \"%s\"",
                   op->key.name);
         suspect(op, api_error_of(&error));
@@ -121,7 +161,9 @@ static void read_piece(tensord_op *op)
         TENSORD_SHAPE(seen->tensor->bytes),
     };
     reader->phase = READER_READING;
-    reader->piece = flow_start(op, &receive_type, &options, &reader->look->key);
+    reader->piece = reader->chain.options.hosts && !seen->dead
+                        ? read_by_chain(op, mark.oldest_unread)
+                        : flow_start(op, &receive_type, &options, &reader->look->key);
     /* A reader counts only once its caller has the first piece. Until then another can take its
      * place. */
     if (reader->piece && (reader->position || seen->dead))
@@ -164,6 +206,8 @@ static void advance(tensord_op *op)
     } else if (reader->piece->result.dead) {
         flow_succeed(op);
     } else {
+        /* Otherwise a relay that has gone would cost its patience for every piece. */
+        reader->chain.skips_predecessor |= reader->piece->result.warning != NULL;
         reader->phase = READER_READY;
         stream_announce(op);
     }
@@ -174,12 +218,7 @@ static void decline_piece(tensord_op *op)
 {
     struct stream_name name;
     struct op_key key = stream_piece_key(op, reader_of(op)->position, &name);
-    tensord_op *child = ask(op, &key, TENSORD_DECLINE, 0, reader_of(op)->stream.timeout);
-    if (!child)
-        return;
-    flow_of(op)->running--;
-    op_disown(child, OWNER_NOBODY);
-    op_unref(child);
+    leave_running(ask(op, &key, TENSORD_DECLINE, 0, reader_of(op)->stream.timeout));
 }
 
 /* A piece that is still on its way has been cancelled by now, and so will not count. */
@@ -211,12 +250,36 @@ static bool is_ready(const tensord_op *op)
     return reader_of(op)->phase == READER_READY;
 }
 
+static bool join_chain(tensord_op *op, const struct tensord_stream_options *options,
+                       struct error *error)
+{
+    struct tensord_broadcast_options *chain = &reader_of(op)->chain.options;
+    *chain = (struct tensord_broadcast_options){
+        .flags = (op->flags & RECEIVE_TRAVEL_FLAGS) | TENSORD_CONFIRM_LATER,
+        .hosts = options->hosts,
+        .host_count = options->host_count,
+        .position = options->position,
+        .timeout_ns = options->timeout_ns,
+        .patience_ns = options->patience_ns,
+    };
+    size_t rank;
+    if (!broadcast_find_rank(op, chain, &rank, error) ||
+        !flow_keep_array(op, (void *)&chain->hosts, chain->host_count, sizeof(char *), error))
+        return false;
+    chain->position = rank + 1;
+    for (size_t i = 0; i < chain->host_count; i++)
+        if (!flow_keep_text(op, (const char **)&chain->hosts[i], error))
+            return false;
+    return true;
+}
+
 static bool start(tensord_op *op, const void *argument, struct error *error)
 {
     const struct tensord_stream_options *options = argument;
     flow_init(op, 0);
     stream_of(op)->timeout = options->timeout_ns;
-    return receive_check_features(op, error) && flow_begin(op, error);
+    return receive_check_features(op, error) &&
+           (!options->hosts || join_chain(op, options, error)) && flow_begin(op, error);
 }
 
 static const struct stream_type type = {

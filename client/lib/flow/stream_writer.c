@@ -13,7 +13,6 @@
 #define DEFAULT_WINDOW GIB
 #define PIECES_PER_WINDOW 4
 #define PIECE_ITEMS_MAX 4096
-#define UNREAD_PIECES_MAX 64
 
 enum writer_phase {
     WRITER_NEW,
@@ -30,6 +29,8 @@ struct stream_writer {
     struct bytes metadata;
     tensord_op *promise;
     tensord_op *run_promise;
+    bool announces;
+    tensord_op *announcement;
     struct op_outcome outcome; /* for the readers, if not simply the flow's failure */
     bool fails_no_reader;
 
@@ -126,7 +127,8 @@ static bool is_all_there_is(const struct stream_piece *piece)
 static bool publish_piece(tensord_op *op, struct stream_piece *piece)
 {
     struct stream_writer *writer = writer_of(op);
-    struct run_mark mark = {.run = writer->stream.run};
+    struct run_mark mark = {.run = writer->stream.run,
+                            .oldest_unread = TAILQ_FIRST(&writer->unread)->number};
     memcpy(mark.magic, RUN_MAGIC, sizeof(mark.magic));
     struct tensord_publish_options options = {
         .flags = TENSORD_LEND | (is_all_there_is(piece) ? 0 : OP_DIES_WITH_CLIENT) |
@@ -258,15 +260,42 @@ static void make_promises(tensord_op *op)
         writer->run_promise = flow_start(op, &promise_type, &(struct tensord_key_options){0}, &key);
 }
 
+static void announce(tensord_op *op)
+{
+    struct stream_writer *writer = writer_of(op);
+    struct tensord_publish_options options = {
+        .flags = TENSORD_GROUP | TENSORD_KEEP | TENSORD_LEND | OP_DIES_WITH_CLIENT,
+        .metadata = writer->metadata.data,
+        .metadata_size = writer->metadata.size,
+    };
+    writer->announcement = flow_start(op, &publish_type, &options, &op->key);
+}
+
+/* Only once it is known to be ours. */
+static void withdraw_announcement(tensord_op *op)
+{
+    struct stream_writer *writer = writer_of(op);
+    if (!writer->announcement || !op_has_ended(writer->announcement))
+        return;
+    if (writer->announcement->state == OP_STANDING)
+        remove_key(op, &op->key, 0);
+    writer->announcement = NULL;
+}
+
 static void advance(tensord_op *op)
 {
     struct stream_writer *writer = writer_of(op);
-    if (writer->phase == WRITER_NEW)
+    if (writer->phase == WRITER_NEW) {
         make_promises(op);
+        if (writer->announces)
+            announce(op);
+    }
     review_children(op);
     review_pieces(op);
     if (writer->phase == WRITER_FINISHED && !writer->unread_count && !flow_of(op)->failure)
         settle_promises(op, &(struct op_outcome){.code = STATUS_OK});
+    if (writer->phase == WRITER_ENDING)
+        withdraw_announcement(op);
     watch_readers(op);
     stream_announce(op);
     if (writer->phase == WRITER_ENDING && !flow_of(op)->running)
@@ -284,6 +313,7 @@ static void clean_up(tensord_op *op)
                                  tensord_error_message(failure), op->site};
         settle_promises(op, writer->outcome.code ? &writer->outcome : &own);
     }
+    withdraw_announcement(op);
     struct stream_piece *piece;
     struct stream_piece *next;
     TAILQ_FOREACH_SAFE (piece, &writer->unread, links, next) {
@@ -344,6 +374,7 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
     TAILQ_INIT(&writer->unread);
     writer->window = options->window ? options->window : DEFAULT_WINDOW;
     writer->readers = MAX(options->readers, 1);
+    writer->announces = options->announces;
     writer->stream.timeout = (int64_t)api_duration(options->timeout_ns);
     writer->metadata =
         (struct bytes){options->metadata, options->metadata ? options->metadata_size : 0};

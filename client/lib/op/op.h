@@ -136,7 +136,9 @@ static inline bool op_is_flow(const tensord_op *op)
 
 static inline tensord_op *op_root(tensord_op *op)
 {
-    return op->parent ? op->parent : op;
+    while (op->parent)
+        op = op->parent;
+    return op;
 }
 
 static inline uint64_t op_id(const tensord_op *op)

@@ -58,6 +58,38 @@ static void publish_pair(void)
                       .item_count = 2));
 }
 
+static const char *const bad_entries[][2] = {
+    {"{\"path\":\"../x\",\"size\":3}", "no path inside"},
+    {"{\"path\":\"%2E%2E%2Fx\",\"size\":3}", "no path inside"},
+    {"{\"path\":\"/x\",\"size\":3}", "no path inside"},
+    {"{\"path\":\"a\",\"folder\":true},{\"path\":\"a/../../x\",\"size\":3}", "no path inside"},
+    {"{\"path\":\"x%00\",\"size\":3}", "no path"},
+    {"{\"path\":\"x\",\"size\":-1}", "too large"},
+    {"{\"path\":\"x\",\"size\":2}", "not those in their list"},
+    {"{\"path\":\"x\",\"size\":4}", "not those in their list"},
+    {"{\"path\":\"y\",\"size\":3}", "not those in their list"},
+    {"{\"path\":\"unlisted/x\",\"size\":3}", "cannot write"},
+    {"{\"path\":\"x\",\"size\":3},{\"path\":\"x\"}", "cannot write"},
+};
+
+START_TEST(a_bad_list_of_files_writes_nothing)
+{
+    char listing[256];
+    int size =
+        snprintf(listing, sizeof(listing), "{\"tensord.files\":{\"folder\":true,\"entries\":[%s]}}",
+                 bad_entries[_i][0]);
+    assert_ok(PUBLISH(NULL, .name = "files", .flags = TENSORD_GROUP,
+                      .items = &(struct tensord_item){"x", BYTES("abc", 3)}, .item_count = 1,
+                      .metadata = listing, .metadata_size = (size_t)size));
+    tensord_op *op;
+    assert_ok(RECEIVE(&op, .name = "files"));
+    ck_assert_int_eq(mkdir(file_named("around")->path, 0700), 0);
+    ck_assert_int_ne(store(op, "around/out"), TENSORD_OK);
+    ck_assert_ptr_nonnull(strstr(tensord_error_message(failure), bad_entries[_i][1]));
+    ck_assert_int_eq(rmdir(file_named("around")->path), 0);
+    tensord_op_free(op);
+}
+
 START_TEST(a_group_comes_back_from_its_file)
 {
     tensord_op *op;
@@ -237,6 +269,7 @@ void add_tests(TCase *tests)
 {
     use_daemon(tests);
     tcase_add_test(tests, a_group_comes_back_from_its_file);
+    tcase_add_loop_test(tests, a_bad_list_of_files_writes_nothing, 0, ARRAY_SIZE(bad_entries));
     tcase_add_test(tests, one_part_of_a_group_is_stored_as_a_tensor);
     tcase_add_loop_test(tests, a_result_without_all_its_bytes_makes_no_file, 0, 4);
     tcase_add_test(tests, an_output_takes_one_result);
