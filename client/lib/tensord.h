@@ -403,7 +403,8 @@ struct tensord_item {
 
 /* Says that an item is a box of a larger tensor. Both lists are as long as the item's `dims`. With
  * `shape` NULL the item is the whole tensor. A box may be empty, and boxes may overlap: wherever
- * two ranks have the same element, they are taken to be replicas. */
+ * two ranks have the same element, they are taken to be replicas. A rank with several boxes of one
+ * tensor gives several items of that name. */
 struct tensord_shard {
     const uint64_t *shape;  /* of the whole tensor */
     const uint64_t *offset; /* of the item's first element in it; NULL: all zeros */

@@ -14,11 +14,11 @@ static void try_manifest(struct bytes input)
     struct manifest *manifest = manifest_parse(input, PAYLOAD_SIZE, &error);
     if (!manifest)
         return;
-    assert(manifest_size(manifest->tensors, manifest->count, manifest->metadata.size) ==
-           input.size);
+    assert(manifest_size(&(struct manifest_draft){manifest->tensors, NULL, manifest->count,
+                                                  manifest->notes}) == input.size);
     for (size_t i = 0; i < manifest->count; i++) {
         const struct tensord_tensor *tensor = &manifest->tensors[i];
-        assert(manifest_find(manifest, tensor->name) == tensor);
+        assert(manifest->notes.ranks || manifest_find(manifest, tensor->name) == tensor);
         assert(tensor->bytes <= PAYLOAD_SIZE && tensor->offset <= PAYLOAD_SIZE - tensor->bytes);
 
         struct tensord_slice half = {tensor->rank / 2, 0,

@@ -159,8 +159,23 @@ const struct tensord_tensor *tensord_group_find(const tensord_group *group, cons
 
 const void *tensord_group_metadata(const tensord_group *group, size_t *size)
 {
-    *size = group->manifest->metadata.size;
-    return group->manifest->metadata.data;
+    *size = group->manifest->notes.metadata.size;
+    return group->manifest->notes.metadata.data;
+}
+
+const void *tensord_group_tree(const tensord_group *group, size_t *size)
+{
+    *size = group->manifest->notes.tree.size;
+    return *size ? group->manifest->notes.tree.data : NULL;
+}
+
+bool tensord_group_shard(const tensord_group *group, size_t position, struct tensord_shard *shard)
+{
+    const struct manifest *manifest = group->manifest;
+    if (!manifest->notes.ranks || position >= manifest->count)
+        return false;
+    *shard = manifest_shard(&manifest->tensors[position]);
+    return true;
 }
 
 uint64_t tensord_group_hash(const tensord_group *group)

@@ -21,8 +21,9 @@ static bool check(const struct tensord_publish_options *options, struct error *e
                          "a tensor is either kept or for a number of readers");
     if ((flags & TENSORD_GROUP) && (flags & TENSORD_DEAD))
         return error_set(error, STATUS_INVALID_ARGUMENT, "a group cannot be dead");
-    if (!(flags & TENSORD_GROUP) && options->items)
-        return error_set(error, STATUS_INVALID_ARGUMENT, "items need the flag TENSORD_GROUP");
+    if (!(flags & TENSORD_GROUP) && (options->items || options->tree_size || options->shard_ranks))
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "trees, shards and items need the flag TENSORD_GROUP");
     return true;
 }
 

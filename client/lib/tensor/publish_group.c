@@ -81,20 +81,32 @@ static bool assign_offsets(struct group_plan *plan, struct error *error)
 }
 
 /* What no reader would accept, such as one name twice, is refused here. */
-static bool write_manifest(struct group_plan *plan, tensord_client *client, struct bytes metadata,
-                           struct group_mark *mark, struct error *error)
+static bool write_manifest(struct group_plan *plan, tensord_client *client,
+                           const struct tensord_publish_options *options, struct group_mark *mark,
+                           struct error *error)
 {
-    plan->manifest_size = manifest_size(plan->tensors, plan->count, metadata.size);
-    if (MAX(plan->manifest_size, metadata.size) > MANIFEST_BYTES_MAX)
+    struct manifest_draft draft = {
+        plan->tensors,
+        options->shards,
+        plan->count,
+        {.metadata = {options->metadata, options->metadata_size},
+         .tree = {options->tree, options->tree_size},
+         .rank = options->shard_rank,
+         .ranks = options->shard_ranks,
+         .run = options->run},
+    };
+    plan->manifest_size = manifest_size(&draft);
+    if (MAX(plan->manifest_size, MAX(options->metadata_size, options->tree_size)) >
+        MANIFEST_BYTES_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "a group's names, shapes and metadata may take at most %llu bytes",
+                         "a group's names, shapes, tree and metadata may take at most %llu bytes",
                          MANIFEST_BYTES_MAX);
     if (!assign_offsets(plan, error))
         return false;
     plan->manifest = malloc(plan->manifest_size);
     if (!plan->manifest)
         return error_no_memory(error);
-    manifest_write(plan->tensors, plan->count, metadata, plan->manifest);
+    manifest_write(&draft, plan->manifest);
     struct bytes written = {plan->manifest, plan->manifest_size};
     *mark = group_mark_of(written);
     if (cache_recall_manifest(client->cache, mark, plan->payload_size))
@@ -135,9 +147,8 @@ static bool publish_plan(tensord_op *op, const struct tensord_publish_options *o
     find_ties(plan, plan->owners + plan->count);
     if (options->user_data_size)
         memcpy(user_data.callers, options->user_data, options->user_data_size);
-    struct bytes metadata = {options->metadata, options->metadata_size};
     struct bytes marked = {(uint8_t *)&user_data, sizeof(user_data.mark) + options->user_data_size};
-    return write_manifest(plan, op->client, metadata, &user_data.mark, error) &&
+    return write_manifest(plan, op->client, options, &user_data.mark, error) &&
            place(op, plan, error) &&
            tensor_meta_init(&meta, DTYPE_UINT8, &plan->payload_size, 1, 0, error) &&
            publish_send(op, options, &meta, marked, error);
@@ -146,9 +157,10 @@ static bool publish_plan(tensord_op *op, const struct tensord_publish_options *o
 bool publish_group(tensord_op *op, const struct tensord_publish_options *options,
                    struct error *error)
 {
-    if ((options->item_count && !options->items) || (options->metadata_size && !options->metadata))
+    if ((options->item_count && !options->items) || (options->metadata_size && !options->metadata) ||
+        (options->tree_size && !options->tree))
         return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "the address of the items or of the metadata is NULL");
+                         "the address of the items, the tree or the metadata is NULL");
     struct group_plan plan = {
         .items = options->items,
         .count = options->item_count,

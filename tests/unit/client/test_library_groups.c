@@ -188,7 +188,7 @@ START_TEST(only_a_sound_group_opens)
                  "impossible size");
 
     uint8_t empty[16];
-    manifest_write(NULL, 0, (struct bytes){0}, empty);
+    manifest_write(&(struct manifest_draft){0}, empty);
     mark.manifest_size = sizeof(empty);
     assert_ok(PUBLISH(NULL, .name = "changed", BYTES(empty, 16), .user_data = &mark,
                       .user_data_size = sizeof(mark)));

@@ -220,8 +220,9 @@ START_TEST(a_manifest_stays_within_its_payload)
 {
     struct tensord_tensor tensor = {"w", TENSORD_FLOAT32, 1, (uint64_t[]){4}, 16, NULL, 64};
     uint8_t bytes[64];
-    size_t size = manifest_size(&tensor, 1, 0);
-    manifest_write(&tensor, 1, (struct bytes){0}, bytes);
+    const struct manifest_draft draft = {&tensor, .count = 1};
+    size_t size = manifest_size(&draft);
+    manifest_write(&draft, bytes);
     struct error error;
     struct manifest *manifest = manifest_parse((struct bytes){bytes, size}, 80, &error);
     ck_assert(manifest && manifest_find(manifest, "w")->dims[0] == 4 &&
