@@ -12,6 +12,7 @@
     X(TRAILERS, 0, "trailers") \
     X(SETTLE, 1, "settle")     \
     X(PING, 2, "ping")         \
+    X(WATCH, 30, "watch")      \
     X(UPGRADE, 3, "upgrade") /* understands a Goodbye with UPGRADING */
 
 enum peer_feature {

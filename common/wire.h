@@ -34,6 +34,8 @@ enum read_mode {
     MODE_DECLINE,
     MODE_RENEW,
     MODE_MAP,
+    MODE_WATCH,
+    MODE_LIST,
     MODE_COUNT,
 };
 
@@ -71,6 +73,7 @@ struct wire_message {
     struct read_options options;
     const struct range_list *selection;
     bool expects_details;
+    struct bytes question;
 
     /* META_DATA_UPDATE. */
     bool content_follows;
@@ -79,6 +82,7 @@ struct wire_message {
     uint64_t checksum;
     uint64_t publication;
     struct bytes user_data;
+    struct bytes news;
 
     /* ERROR_STATUS, SETTLE and SETTLED. */
     bool wants_answer;

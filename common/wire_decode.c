@@ -121,6 +121,7 @@ static bool load_options(const Pb__RequestOptions *options, struct wire_message 
         return REFUSE(error, "unknown mode %u", (unsigned)options->mode);
     message->key.space = bytes_from_proto(options->space);
     message->groups = bytes_from_proto(options->groups);
+    message->question = bytes_from_proto(options->question);
     message->options = (struct read_options){
         .mode = (enum read_mode)options->mode,
         .newest = options->newest,
@@ -196,6 +197,7 @@ static bool load_answer(const uint8_t *input, struct bytes tail, struct wire_mes
     message->key.step = trailer->step;
     message->publication = trailer->publication;
     message->user_data = bytes_from_proto(trailer->user_data);
+    message->news = bytes_from_proto(trailer->news);
     message->posted = trailer->posted;
     return load_meta(input, trailer->meta, message, &storage->meta, error);
 }

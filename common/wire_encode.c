@@ -100,6 +100,7 @@ static size_t append_with_options(Pb__RequestTrailer trailer, const struct wire_
     options.checksum = message->options.checksum;
     options.publication = message->options.publication;
     options.ttl_ns = (uint64_t)message->options.ttl;
+    options.question = bytes_to_proto(message->question);
     Pb__Meta meta;
     if (needs_trailer(message->meta)) {
         meta = meta_to_proto(message->meta);
@@ -157,6 +158,7 @@ static size_t append_answer_trailer(const struct wire_message *message, size_t a
     trailer.step = message->key.step;
     trailer.publication = message->publication;
     trailer.user_data = bytes_to_proto(message->user_data);
+    trailer.news = bytes_to_proto(message->news);
     trailer.posted = message->posted;
     Pb__Meta meta;
     if (message->meta && (message->type == WIRE_ERROR_STATUS || needs_trailer(message->meta))) {

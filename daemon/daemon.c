@@ -55,6 +55,7 @@ static const struct rendezvous_io io = {
     .report = report,
     .describe = local_describe_site,
     .free_ranges = local_free_ranges,
+    .list = local_list_for_peer,
     .done = local_on_done,
     .need_buffer = local_on_need_buffer,
     .released = local_on_released,

@@ -51,7 +51,8 @@ static void describe_meta(json_t *fields, const struct tensor_meta *meta)
 
 static void describe_request(json_t *fields, const struct wire_message *message)
 {
-    static const char *const modes[MODE_COUNT] = {"", "peek", "stat", "decline", "renew", "map"};
+    static const char *const modes[MODE_COUNT] = {"",      "peek", "stat",  "decline",
+                                                  "renew", "map",  "watch", "list"};
     set_text(fields, "name", message->key.name);
     json_object_set_new(fields, "step_id", json_integer(message->key.step));
     set_number(fields, "remote_addr", message->target.remote_addr);

@@ -7,6 +7,8 @@
 #include "common/tensor.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -60,6 +62,8 @@ static bool set_up(tensord_client *client, const struct tensord_connect_options 
         return error_set_errno(error, errno, "cannot make an eventfd");
     struct tensor_key key = {.space = bytes_of_string(client->space)};
     mark_as_parent(client);
+    snprintf(client->producer, sizeof(client->producer), "%d-%016" PRIx64, (int)getpid(),
+             random_number());
     return tensor_key_check(&key, true, error) && connection_ensure(&client->connection, error);
 }
 

@@ -844,8 +844,9 @@ struct tensord_subscribe_options {
 /* Follows a name. This does no I/O: each tensord_gather with the subscription gives the complete
  * step that was published last, once that is later than the one before. The order is that of
  * publication, so step numbers may go back. Such a gather has no deadline by default, and waits for
- * hosts that are down. A step counts as seen once it has been opened, unless reading it then fails.
- * One gather at a time may use a subscription, and keeps it alive. */
+ * hosts that are down. A step is given again until a read of it has been confirmed, if only one of
+ * no parts, or until a peek without `opened` has succeeded. One gather at a time may use a
+ * subscription, and keeps it alive. */
 tensord_status tensord_subscribe(tensord_client *client,
                                  const struct tensord_subscribe_options *options,
                                  tensord_subscription **subscription, tensord_error **error);

@@ -46,4 +46,6 @@ void local_on_need_buffer(struct caller *caller, uint64_t tag, const struct tens
 void local_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
                        bool is_snapshot);
 struct bytes local_describe_site(const struct site *site, enum stack_role role, bool leaves_host);
+char *local_list_for_peer(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
+                          struct error *error);
 void local_free_ranges(struct range_list *ranges);

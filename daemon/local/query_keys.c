@@ -23,6 +23,13 @@ static void set_tensor(json_t *object, const struct listed_key *item)
     set(object, "readers", item->keep ? json_null() : json_integer(item->readers_left));
     set(object, "claimed", json_integer(item->claims));
     set(object, "publication", json_integer((json_int_t)item->publication));
+    if (item->label.tensors)
+        set(object, "tensors", json_integer(item->label.tensors));
+    if (item->label.member_of)
+        set(object, "member_of",
+            json_of_bytes((struct bytes){item->key.name.data, item->label.member_of}));
+    if (item->label.ranks)
+        set(object, "ranks", json_integer(item->label.ranks));
 }
 
 static bool add_key(void *tensors, const struct listed_key *item)
@@ -75,29 +82,47 @@ static bool take_pair(struct bytes cursor, struct bytes *first, struct bytes *se
 }
 
 /* A cursor is "STEP:NAME", or across namespaces "STEP:LENGTH:NAMESPACENAME". */
-static bool reply_with_page(struct client *client, uint64_t id, struct key_listing *listing,
-                            struct bytes cursor, struct error *error)
+static char *make_page(struct rendezvous *rv, struct key_listing *listing, struct bytes cursor,
+                       struct error *error)
 {
     struct tensor_key *last = &listing->last;
     bool spans = listing->spans_namespaces;
     if ((listing->has_more = cursor.size != 0)) {
         if (!take_number(&cursor, &last->step, error))
-            return false;
+            return NULL;
         last->space = listing->prefix.space;
         last->name = cursor;
         if (spans && !take_pair(cursor, &last->space, &last->name, error))
-            return false;
+            return NULL;
     }
     json_t *tensors = json_array();
-    rendezvous_list(client->local->services.rv, listing, add_key, tensors);
+    rendezvous_list(rv, listing, add_key, tensors);
     json_t *next = json_null();
     if (listing->has_more && spans)
         next = json_sprintf("%" PRId64 ":%zu:%.*s%.*s", last->step, last->space.size,
                             BYTES_FORMAT(last->space), BYTES_FORMAT(last->name));
     else if (listing->has_more)
         next = json_sprintf("%" PRId64 ":%.*s", last->step, BYTES_FORMAT(last->name));
-    client_reply_json(client, id, json_pack("{so so}", "tensors", tensors, "next", next));
+    char *page = answer_text(json_pack("{so so}", "tensors", tensors, "next", next));
+    if (!page)
+        error_no_memory(error);
+    return page;
+}
+
+static bool reply_with_page(struct client *client, uint64_t id, struct key_listing *listing,
+                            struct bytes cursor, struct error *error)
+{
+    char *page = make_page(client->local->services.rv, listing, cursor, error);
+    if (!page)
+        return false;
+    client_reply_text(client, id, page);
     return true;
+}
+
+char *local_list_for_peer(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
+                          struct error *error)
+{
+    return make_page(rv, &(struct key_listing){.prefix = *prefix}, page, error);
 }
 
 bool query_list(struct client *client, const struct call *call, const Pb__Query *query,

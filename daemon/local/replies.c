@@ -155,6 +155,7 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
     done.publication = outcome->publication;
     done.boot = outcome->boot;
     done.counts_at_close = outcome->counts_at_close;
+    done.is_evicted = outcome->is_evicted;
     if (outcome->mapped)
         reply_mapped(client, tag, outcome->mapped, done);
     else

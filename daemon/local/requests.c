@@ -40,6 +40,7 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .has_checksum = message->has_checksum,
         .checksum = message->checksum,
         .dies_with_caller = message->dies_with_client,
+        .label = {message->tensors, message->member_of, message->ranks, message->run},
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
     };
     /* A client that publishes and then receives is woken once, for both answers. */
@@ -71,6 +72,7 @@ static struct receive_request plain_fields_of(const Pb__Receive *message)
         .confirm_lazily = message->confirm_lazily,
         .is_low_priority = message->low_priority,
         .waits_for_peer = message->wait_for_peer,
+        .question = bytes_from_proto(message->question),
     };
 }
 

@@ -232,6 +232,7 @@ void link_come_up(struct link *link)
         start_timer(link->timer, timeouts_of(link)->peer / TICKS_PER_TIMEOUT);
         log_coming_up(link);
     }
+    rendezvous_peer_set_features(peer->rv, link->their_features);
     rendezvous_link_up(peer->rv, &link_io, link, link->channel->ops->name, link->their_session);
     struct route *route;
     LIST_FOREACH (route, &peer->routes, in_peer) {

@@ -1,4 +1,5 @@
 /* What a reader does with the sender's answers. */
+#include "common/dtype.h"
 #include "common/text.h"
 #include "daemon/rendezvous/cache.h"
 #include "daemon/rendezvous/receive.h"
@@ -128,6 +129,17 @@ static void take_details(struct receive *receive, const struct wire_message *mes
         cache_store(receive->peer, receive->cache_key, message->meta, has_details);
 }
 
+static void take_news(struct receive *receive, const struct wire_message *message)
+{
+    receive->meta = (struct tensor_meta){.dtype = DTYPE_UINT8, .rank = 1};
+    receive->user_data =
+        message->news.size <= LISTING_BYTES_MAX ? bytes_copy(message->news) : (struct bytes){0};
+    if (receive->user_data.size == message->news.size)
+        receive_succeed(receive);
+    else
+        receive_fail_with(receive, STATUS_RESOURCE_EXHAUSTED, "there is no room for the answer");
+}
+
 void receive_on_update(struct rv_peer *peer, const struct wire_message *message)
 {
     struct receive *receive = receive_find(peer, message->number);
@@ -135,6 +147,10 @@ void receive_on_update(struct rv_peer *peer, const struct wire_message *message)
         return;
     if (!update_is_in_order(receive, message)) {
         peer_reset(peer, STATUS_INTERNAL, "it sent a META_DATA_UPDATE that fits no request");
+        return;
+    }
+    if (mode_is_question(receive->options.mode)) {
+        take_news(receive, message);
         return;
     }
     take_details(receive, message);

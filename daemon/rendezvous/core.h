@@ -11,6 +11,11 @@
 /* How long timers, or sweeps, may run before the loop turns. */
 #define SLICE_TIME MILLISECOND
 
+/* The most that a question, and an answer to MODE_WATCH or to MODE_LIST, may take. */
+#define QUESTION_BYTES_MAX KIB
+#define NEWS_BYTES_MAX (16 * KIB)
+#define LISTING_BYTES_MAX (4 * MIB)
+
 RB_HEAD(name_tree, name);
 
 struct rendezvous {
@@ -57,6 +62,7 @@ struct rv_peer {
     LIST_ENTRY(rv_peer) link_in_all;
     uint64_t boot;
     uint64_t session;
+    uint64_t features;
     LIST_HEAD(, rv_route) routes;
 
     const struct link_io *io; /* NULL while the link is down */
@@ -127,6 +133,12 @@ static inline bool mode_moves_bytes(enum read_mode mode)
 static inline bool mode_takes_share(enum read_mode mode)
 {
     return mode == MODE_READ || mode == MODE_DECLINE || mode == MODE_MAP;
+}
+
+/* Such a request is answered with news of the table. It holds nothing, and is no transfer. */
+static inline bool mode_is_question(enum read_mode mode)
+{
+    return mode == MODE_WATCH || mode == MODE_LIST;
 }
 
 /* Asks for rendezvous_on_time no later than this. */

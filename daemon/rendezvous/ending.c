@@ -12,7 +12,7 @@
 static void count(struct receive *receive, enum status status)
 {
     struct counters *counters = receive->rv->counters;
-    counters->transfers[status]++;
+    counters->transfers[status] += !mode_is_question(receive->options.mode);
     if (status != STATUS_OK || !mode_moves_bytes(receive->options.mode))
         return;
     counters->cache_misses += receive->attempt.is_matched;
@@ -87,7 +87,7 @@ void receive_succeed(struct receive *receive)
         .step = receive->step,
         .user_data = receive->user_data,
         .publication = receive->publication,
-        .boot = receive->publication ? receive->asked_boot : 0,
+        .boot = receive->publication || mode_is_question(mode) ? receive->asked_boot : 0,
     };
     if (mode == MODE_MAP && !(outcome.mapped = find_mapped_ranges(receive))) {
         receive_fail_with(receive, STATUS_FAILED_PRECONDITION, "the tensor is not on this host");
@@ -96,7 +96,8 @@ void receive_succeed(struct receive *receive)
     tell_caller(receive, &outcome);
     struct caller *caller = receive->site.caller;
     if (!mode_takes_share(mode)) {
-        receive_settle(receive);
+        if (!mode_is_question(mode))
+            receive_settle(receive);
         receive_retire(receive);
         return;
     }
@@ -170,7 +171,9 @@ static struct failure failure_of(struct receive *receive)
         .phase = receive->failed_phase,
         .waited = now(rv) - receive->since,
         .reader = bytes_of_string(receive->site.caller->user),
-        .reader_stack = site_describe(rv, &receive->site, ROLE_REQUESTED, NULL),
+        .reader_stack = mode_is_question(receive->options.mode)
+                            ? (struct bytes){0}
+                            : site_describe(rv, &receive->site, ROLE_REQUESTED, NULL),
         .producer_stack = receive->sender_stack,
     };
 }
@@ -178,7 +181,8 @@ static struct failure failure_of(struct receive *receive)
 static void end_in_failure(struct receive *receive)
 {
     struct failure failure = failure_of(receive);
-    bool is_plain_no = receive->options.no_wait && failure.status == STATUS_NOT_FOUND;
+    bool is_plain_no = mode_is_question(receive->options.mode) ||
+                       (receive->options.no_wait && failure.status == STATUS_NOT_FOUND);
     tell_caller(receive, &(struct outcome){.failure = &failure, .deserves_report = !is_plain_no});
     bytes_free(&failure.reader_stack);
     receive_retire(receive);
@@ -218,6 +222,8 @@ void receive_fail(struct receive *receive, struct cause *cause)
     receive->failed_phase = receive_phase(receive);
     receive->state = RECEIVE_ENDING;
     receive_catch_up(receive);
+    /* A question offers no buffer, so it need not wait for the other end to stop. */
+    receive->attempt.knows_posted |= mode_is_question(receive->options.mode);
     if (receive->permit.state == PERMIT_WAITING)
         admission_leave(receive);
     receive->digest.is_abandoned = true;

@@ -20,6 +20,7 @@ static struct listed_key list_publication(const struct publication *publication,
         .readers_left = publication->readers_left,
         .claims = publication->claims,
         .publication = publication->number,
+        .label = publication->label,
     };
 }
 

@@ -14,6 +14,7 @@ struct listed_key {
     uint32_t readers_left;
     uint32_t claims;
     uint64_t publication;
+    struct label label;
 
     /* Or, where `meta` is NULL, a failure. */
     bool is_prefix;

@@ -155,6 +155,11 @@ void rendezvous_drop_claims(struct rendezvous *rv)
     rendezvous_finish_sweeps(rv);
 }
 
+void rendezvous_peer_set_features(struct rv_peer *peer, uint64_t features)
+{
+    peer->features = features;
+}
+
 void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *link,
                         const char *transport, uint64_t session)
 {

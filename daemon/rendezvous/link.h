@@ -38,6 +38,9 @@ bool rendezvous_peer_is_busy(const struct rv_peer *peer);
 /* Whether any content is under way, so that closing the link would waste work. */
 bool rendezvous_peer_is_moving(const struct rv_peer *peer);
 
+/* What its hello has named, before each rendezvous_link_up. */
+void rendezvous_peer_set_features(struct rv_peer *peer, uint64_t features);
+
 /* `session` names the other daemon's record of us. If it differs from the last link's, that daemon
  * has forgotten us, and its claims lapse. `transport` must be a constant. */
 void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *link,

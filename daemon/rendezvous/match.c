@@ -9,6 +9,7 @@
 #define PLAIN_READER (1ULL << 63)
 
 #define DOOMED_STEPS_SKIPPED 16
+#define SHARDS_SEARCHED 1024
 
 /* A sweep over the requests that waited for a key when something changed there. */
 struct wake {
@@ -30,7 +31,7 @@ static struct ordered_set *parking_of(const struct serve *serve)
     return serve->options.newest ? &serve->name->parked_newest : &serve->name->parked;
 }
 
-static void park(struct serve *serve)
+void serve_park(struct serve *serve)
 {
     if (serve->state == SERVE_PARKED)
         return;
@@ -104,7 +105,8 @@ void serve_hold(struct serve *serve, struct publication *publication, bool has_c
     serve->peer->moving += mode_moves_bytes(serve->options.mode);
     publication_add_holder(publication, serve);
     serve->has_claim = has_claim;
-    publication->claims += has_claim;
+    if (has_claim)
+        publication_claim_share(publication);
 }
 
 static void take(struct serve *serve, struct publication *publication)
@@ -138,6 +140,25 @@ static void fail_as_absent(struct serve *serve, const struct publication *newer)
         error_prefix(account, "\"%.*s\" step %" PRId64, BYTES_FORMAT(serve->name->text),
                      serve->step);
     fail_at(serve, account, diagnosis.site, diagnosis.role);
+}
+
+/* A plain read of a name that is published in shards would wait in vain. */
+static bool fail_if_sharded(struct serve *serve)
+{
+    struct ordered_node *node = serve->name->shard_count ? ordered_last(&serve->name->news) : NULL;
+    for (int seen = 0; node && seen < SHARDS_SEARCHED; seen++, node = ordered_previous(node)) {
+        const struct publication *shard = publication_in_news(node);
+        if (!shard->label.ranks || !serve_wants_step(serve, shard->step) ||
+            publication_is_doomed(shard))
+            continue;
+        struct error error;
+        error_set(&error, STATUS_FAILED_PRECONDITION,
+                  "\"%.*s\" step %" PRId64 " is published in shards: pass its hosts as a list",
+                  BYTES_FORMAT(serve->name->text), shard->step);
+        fail_at(serve, &error, &shard->site, ROLE_PUBLISHED);
+        return true;
+    }
+    return false;
 }
 
 static bool is_wanted(const struct serve *serve, const struct publication *publication)
@@ -182,12 +203,14 @@ static void match(struct serve *serve, const struct wake *wake)
     }
     bool is_stale =
         options->publication && (!publication || publication->number != options->publication);
+    if (!cause && !publication && !must_wait && !is_stale && fail_if_sharded(serve))
+        return;
     if (cause)
         serve_fail(serve, cause);
     else if (!must_wait && (is_stale || options->no_wait))
         fail_as_absent(serve, is_stale ? publication : NULL);
     else
-        park(serve);
+        serve_park(serve);
 }
 
 void serve_match(struct serve *serve)
@@ -224,6 +247,10 @@ static bool wake_one(struct rendezvous *rv, struct sweep *sweep)
         return false;
     if (!serve_catch_up(serve))
         return true;
+    if (serve->options.mode == MODE_WATCH) {
+        watch_look(serve);
+        return true;
+    }
     /* A request that fails as it is served returns its share, and this sweep goes on with it. */
     wake->name->is_waking = true;
     match(serve, wake);

@@ -7,7 +7,31 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#define HIGHER_STEPS_COUNTED 1024
+
 static void list(struct rendezvous *rv, struct publication *publication);
+
+static void shelve(struct publication *publication)
+{
+    enum shelf shelf = SHELF_STEPS;
+    if (publication_is_item(publication))
+        shelf = publication_has_free_share(publication) ? SHELF_ITEMS : SHELF_CLAIMED_ITEMS;
+    ordered_insert(&publication->base->news, &publication->in_news, shelf, publication->number);
+}
+
+static void shelve_again(struct publication *publication)
+{
+    if (publication->state != PUBLICATION_LISTED || !publication_is_item(publication))
+        return;
+    ordered_remove(&publication->base->news, &publication->in_news);
+    shelve(publication);
+}
+
+static void wake_watchers(struct rendezvous *rv, const struct publication *publication)
+{
+    if (publication->base != publication->name)
+        serves_wake(rv, publication->base, publication->step, NULL);
+}
 
 static void destroy(struct rendezvous *rv, struct publication *publication)
 {
@@ -18,6 +42,7 @@ static void destroy(struct rendezvous *rv, struct publication *publication)
     usage_remove_tensor(caller->account, publication->usage, publication->meta.bytes);
     usage_unref(caller->account, publication->usage);
     name_unref(rv, publication->name);
+    name_unref(rv, publication->base);
     cause_unref(publication->revocation);
     ordered_remove(&caller->publications, &publication->in_caller);
     caller_unref(caller);
@@ -94,6 +119,8 @@ static void unlist(struct rendezvous *rv, struct publication *publication,
     struct name *name = publication->name;
     ordered_remove(&name->publications, &publication->node);
     name->publication_count--;
+    ordered_remove(&publication->base->news, &publication->in_news);
+    publication->base->shard_count -= publication->label.ranks != 0;
     publication->state = PUBLICATION_ENDED;
     publication->reason = reason;
     history_add(rv, name, publication->step, reason, now(rv), user, host);
@@ -224,20 +251,72 @@ static void keep_highest_steps(struct rendezvous *rv, const struct publication *
                                           .spared_steps = publication->keep_last});
 }
 
+static bool is_below_kept_steps(struct publication *publication)
+{
+    uint32_t higher = 0;
+    struct ordered_node *node = &publication->node;
+    for (int seen = 0; seen < HIGHER_STEPS_COUNTED && (node = ordered_next(node)); seen++)
+        if (!publication_is_doomed(publication_of(node)) && ++higher == publication->keep_last)
+            return true;
+    return false;
+}
+
+static bool is_of_earlier_run(struct ordered_node *node, const struct publication *shard)
+{
+    const struct publication *other = publication_in_news(node);
+    return other && other->label.ranks && other->label.run != shard->label.run &&
+           same_user(&other->site, &shard->site) && !publication_is_doomed(other);
+}
+
+/* What an earlier run has left is the name's oldest shard, or else came just before this one. */
+static void evict_earlier_runs(struct rendezvous *rv, struct publication *shard)
+{
+    if (!is_of_earlier_run(ordered_at_or_after(&shard->base->news, SHELF_STEPS, 0), shard) &&
+        !is_of_earlier_run(ordered_previous(&shard->in_news), shard))
+        return;
+    struct tensor_key key = name_key(shard->base, 0);
+    removal_start(rv, &key,
+                  &(struct removal_order){.kind = REMOVAL_EVICT,
+                                          .reach = REACH_OTHER_RUNS,
+                                          .owner = shard->site.caller->account,
+                                          .first_step = INT64_MIN,
+                                          .last_step = INT64_MAX,
+                                          .spared_run = shard->label.run});
+}
+
+bool publication_insert(struct publication *publication)
+{
+    publication->state = PUBLICATION_LISTED;
+    publication->name->publication_count++;
+    publication->base->shard_count += publication->label.ranks != 0;
+    shelve(publication);
+    return ordered_insert(&publication->name->publications, &publication->node, publication->step,
+                          0);
+}
+
 static void list(struct rendezvous *rv, struct publication *publication)
 {
     struct name *name = publication->name;
-    publication->state = PUBLICATION_LISTED;
     publication->number = ++rv->last_publication;
-    ordered_insert(&name->publications, &publication->node, publication->step, 0);
-    name->publication_count++;
+    publication_insert(publication);
     timer_set(rv, &publication->timer, publication->since + publication->ttl, expire);
     rv->counters->publishes++;
     serves_wake(rv, name, publication->step, publication);
+    bool is_evicted = publication->keep_last && is_below_kept_steps(publication);
+    if (!is_evicted)
+        wake_watchers(rv, publication);
     rv->io->done(publication->site.caller, publication->tag,
-                 &(struct outcome){.publication = publication->number});
+                 &(struct outcome){.publication = publication->number, .is_evicted = is_evicted});
+    if (publication->keep_last && publication->label.ranks)
+        evict_earlier_runs(rv, publication);
     if (publication->keep_last)
         keep_highest_steps(rv, publication);
+}
+
+void publication_claim_share(struct publication *publication)
+{
+    publication->claims++;
+    shelve_again(publication);
 }
 
 void publication_use_share(struct rendezvous *rv, struct publication *publication, bool was_read,
@@ -258,7 +337,9 @@ void publication_return_share(struct rendezvous *rv, struct publication *publica
         return;
     refuse_successor(rv, publication, STATUS_ALREADY_EXISTS,
                      "the key is already published: its reader gave it back");
+    shelve_again(publication);
     serves_wake(rv, publication->name, publication->step, NULL);
+    wake_watchers(rv, publication);
 }
 
 static void give_up_waiting(struct rendezvous *rv, struct timer *timer)
@@ -299,6 +380,20 @@ static bool check_request(struct rendezvous *rv, const struct account *account,
            bookkeeping_check(account, footprint_of(request), error);
 }
 
+static bool check_label(const struct tensor_key *key, const struct publish_request *request,
+                        struct error *error)
+{
+    const struct label *label = &request->label;
+    if (!label->member_of && !label->ranks)
+        return true;
+    if (!label->member_of || label->member_of >= key->name.size ||
+        key->name.data[label->member_of] != '/')
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a member's name is another name, a slash, and more");
+    return label->ranks || (!request->keep && request->readers <= 1) ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "an item of a queue is for one reader");
+}
+
 static bool check_key_is_free(struct rendezvous *rv, const struct publication *wanted,
                               const struct publication *present, struct error *error)
 {
@@ -309,7 +404,7 @@ static bool check_key_is_free(struct rendezvous *rv, const struct publication *w
                          BYTES_FORMAT(name->text), wanted->step, present->site.caller->process,
                          present->site.caller->pid);
     struct rule_search search = {
-        .kinds = RULES(RULE_FAILURE) | RULES(RULE_ABORT),
+        .kinds = RULES(RULE_FAILURE) | (publication_is_item(wanted) ? 0 : RULES(RULE_ABORT)),
         .owner = &wanted->site,
     };
     const struct rule *rule = rule_find(rv, name, wanted->step, search);
@@ -328,8 +423,14 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     struct account *account = call->site.caller->account;
     struct publication *publication = malloc(sizeof(*publication) + request->user_data.size);
     struct name *name = publication ? name_hold(rv, &call->key) : NULL;
-    struct space_usage *usage = name ? usage_hold(account, call->key.space) : NULL;
+    struct tensor_key base_key = {
+        call->key.space, {call->key.name.data, request->label.member_of}, 0};
+    struct name *base = NULL;
+    if (name)
+        base = request->label.member_of ? name_hold(rv, &base_key) : name_ref(name);
+    struct space_usage *usage = base ? usage_hold(account, call->key.space) : NULL;
     if (!usage) {
+        name_unref(rv, base);
         name_unref(rv, name);
         free(publication);
         return NULL;
@@ -341,6 +442,8 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
             memcpy(publication + 1, request->user_data.data, request->user_data.size),
             request->user_data.size};
     publication->name = name;
+    publication->base = base;
+    publication->label = request->label;
     publication->usage = usage;
     publication->step = call->key.step;
     publication->keep_last = request->keep_last;
@@ -366,6 +469,7 @@ bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
 {
     struct call admitted = *call;
     bool is_valid = call_admit(rv->settings, call, false, &admitted.key, error) &&
+                    check_label(&admitted.key, request, error) &&
                     check_request(rv, call->site.caller->account, request, error);
     struct publication *publication = is_valid ? publication_new(rv, &admitted, request) : NULL;
     if (!publication) {

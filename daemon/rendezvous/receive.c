@@ -1,6 +1,7 @@
 #include "daemon/rendezvous/receive.h"
 
 #include "common/dtype.h"
+#include "common/peer_features.h"
 #include "daemon/rendezvous/access.h"
 #include "daemon/rendezvous/cache.h"
 #include "daemon/rendezvous/route.h"
@@ -137,6 +138,7 @@ static void send_request(struct receive *receive)
     if (!attempt->is_matched) {
         message.options = receive->options;
         message.selection = receive->selection;
+        message.question = receive->question;
         if (!bytes_equal(receive->key.space, message.user))
             message.key.space = receive->key.space;
         if (!space_is_own(receive->key.space, message.user))
@@ -276,6 +278,12 @@ static bool choose_peer(struct receive *receive)
                           peer->name);
         return false;
     }
+    struct error error;
+    if (mode_is_question(receive->options.mode) && !peer_is_self(peer) &&
+        !peer_feature_check(peer->features, PEER_FEATURE_WATCH, peer->name, &error)) {
+        receive_fail(receive, cause_of_error(&error));
+        return false;
+    }
     receive_attach(receive, peer);
     return true;
 }
@@ -316,9 +324,13 @@ void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag
     receive_proceed(receive);
 }
 
+/* A question pays for its answer in advance, which bounds what waits in links. */
 static size_t footprint_of(const struct receive_request *request)
 {
-    return range_list_footprint(request->buffer) + range_list_footprint(request->selection);
+    enum read_mode mode = request->options.mode;
+    size_t answer = mode == MODE_LIST ? LISTING_BYTES_MAX : NEWS_BYTES_MAX;
+    return range_list_footprint(request->buffer) + range_list_footprint(request->selection) +
+           request->question.size + (mode_is_question(mode) ? answer : 0);
 }
 
 static bool check_request(struct rendezvous *rv, const struct call *call,
@@ -329,12 +341,14 @@ static bool check_request(struct rendezvous *rv, const struct call *call,
     if (request->options.newest && request->options.publication)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "a reference names one step, so it cannot ask for the newest");
+    if (request->question.size > QUESTION_BYTES_MAX)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "the question is too long");
     const struct account *account = call->site.caller->account;
     const struct limit_settings *limits = &rv->settings->limits;
     struct limit_use use = {"receives", limits->receives, rv->counters->receives,
                             account->receives};
-    return tensor_key_check(&call->key, false, error) && share_check(limits, use, error) &&
-           route_check_share(request->route, account, error) &&
+    return tensor_key_check(&call->key, request->options.mode == MODE_LIST, error) &&
+           share_check(limits, use, error) && route_check_share(request->route, account, error) &&
            bookkeeping_check(account, footprint_of(request), error);
 }
 
@@ -345,14 +359,20 @@ struct receive *receive_new(struct rendezvous *rv, const struct call *call,
     struct tensor_key key = call->key;
     if (key.space.size == 0)
         key.space = bytes_of_string(call->site.caller->user);
-    struct receive *receive = malloc(sizeof(*receive) + key.space.size + key.name.size);
+    struct receive *receive =
+        malloc(sizeof(*receive) + key.space.size + key.name.size + request->question.size);
     if (!receive)
         return NULL;
     memset(receive, 0, offsetof(struct receive, meta.dims));
     bookkeeping_add(caller->account, &receive->charged, footprint_of(request));
     uint8_t *space = (uint8_t *)(receive + 1);
     uint8_t *name = mempcpy(space, key.space.data, key.space.size);
-    memcpy(name, key.name.data, key.name.size);
+    if (key.name.size)
+        memcpy(name, key.name.data, key.name.size);
+    if (request->question.size)
+        receive->question = (struct bytes){
+            memcpy(name + key.name.size, request->question.data, request->question.size),
+            request->question.size};
     receive->key = (struct tensor_key){{space, key.space.size}, {name, key.name.size}, key.step};
     receive->cache_key = cache_key(rv, call->site.caller->user, &key);
     receive->rv = rv;

@@ -62,6 +62,7 @@ struct receive {
     struct tensor_key key;
     uint64_t cache_key;
     struct read_options options;
+    struct bytes question;
     uint64_t required_boot;
     struct range_list *buffer;
     struct range_list *selection;
@@ -81,7 +82,7 @@ struct receive {
     /* What the sender has told. */
     int64_t step;
     uint64_t publication;
-    struct bytes user_data;
+    struct bytes user_data; /* or the answer to its question */
     bool has_checksum;
     uint64_t checksum;
 

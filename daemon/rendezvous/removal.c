@@ -12,6 +12,7 @@ enum removal_phase {
     PHASE_SPARING,
     PHASE_RULES,
     PHASE_TENSORS,
+    PHASE_MEMBERS,
     PHASE_READERS,
     PHASE_HISTORY,
 };
@@ -49,12 +50,17 @@ static bool fails_readers(const struct removal *removal)
     return removal->order.kind == REMOVAL_FAIL || removal->order.kind == REMOVAL_FAIL_READERS;
 }
 
+static bool is_for_prefix(const struct removal_order *order)
+{
+    return order->reach == REACH_PREFIX || order->reach == REACH_ALL_SPACES;
+}
+
 static bool covers(const struct removal *removal, const struct name *name)
 {
     struct tensor_key key = key_of(removal);
     enum removal_reach reach = removal->order.reach;
     return (reach == REACH_ALL_SPACES || bytes_equal(name->space, key.space)) &&
-           (reach == REACH_NAME ? bytes_equal : bytes_start_with)(name->text, key.name);
+           (is_for_prefix(&removal->order) ? bytes_start_with : bytes_equal)(name->text, key.name);
 }
 
 static bool covers_entry(const struct removal *removal, const struct name *name, int64_t step,
@@ -65,13 +71,29 @@ static bool covers_entry(const struct removal *removal, const struct name *name,
            covers(removal, name);
 }
 
+static bool covers_publication(const struct removal *removal, const struct publication *publication)
+{
+    const struct removal_order *order = &removal->order;
+    const struct name *name = publication->name;
+    if (order->kind == REMOVAL_FAIL_READERS)
+        return false;
+    if (order->reach == REACH_OTHER_RUNS) {
+        if (!publication->label.ranks || publication->label.run == order->spared_run)
+            return false;
+        name = publication->base;
+    } else if (is_for_prefix(order) || !covers(removal, name)) {
+        if (publication_is_item(publication) && order->first_step == order->last_step)
+            return false;
+        name = order->reach == REACH_MEMBERS ? publication->base : name;
+    }
+    return covers_entry(removal, name, publication->step, publication_birth(publication));
+}
+
 static struct removal *removal_of_publication(const struct publication *publication)
 {
     struct removal *removal;
     TAILQ_FOREACH (removal, &publication->site.caller->account->removals, in_account)
-        if (removal->order.kind != REMOVAL_FAIL_READERS &&
-            covers_entry(removal, publication->name, publication->step,
-                         publication_birth(publication)))
+        if (covers_publication(removal, publication))
             return removal;
     return NULL;
 }
@@ -130,14 +152,14 @@ void publication_remove_if_doomed(struct rendezvous *rv, struct name *name, int6
 static void enter_phase(struct removal *removal, enum removal_phase phase)
 {
     removal->phase = phase;
-    removal->next_major = removal->order.first_step;
+    removal->next_major = phase == PHASE_MEMBERS ? 0 : removal->order.first_step;
     removal->next_minor = 0;
 }
 
 static struct ordered_node *take_next(struct removal *removal, struct ordered_set *set)
 {
     struct ordered_node *node = ordered_at_or_after(set, removal->next_major, removal->next_minor);
-    if (!node || node->major > removal->order.last_step)
+    if (!node || (removal->phase != PHASE_MEMBERS && node->major > removal->order.last_step))
         return NULL;
     removal->next_major = node->major;
     removal->next_minor = node->minor + 1;
@@ -185,16 +207,31 @@ static bool remove_one_rule(struct rendezvous *rv, struct removal *removal)
     return true;
 }
 
-static bool remove_one_tensor(struct rendezvous *rv, struct removal *removal)
+static bool remove_if_covered(struct rendezvous *rv, struct removal *removal,
+                              struct publication *publication)
 {
-    struct publication *publication =
-        removal->order.kind == REMOVAL_FAIL_READERS
-            ? NULL
-            : publication_of(take_next(removal, &removal->name->publications));
-    if (publication && publication_birth(publication) < removal->birth &&
+    if (publication && covers_publication(removal, publication) &&
         is_owners(removal, &publication->site))
         remove_publication(rv, removal, publication);
     return publication != NULL;
+}
+
+static bool remove_one_tensor(struct rendezvous *rv, struct removal *removal)
+{
+    return removal->order.kind != REMOVAL_FAIL_READERS &&
+           remove_if_covered(rv, removal,
+                             publication_of(take_next(removal, &removal->name->publications)));
+}
+
+static bool remove_one_member(struct rendezvous *rv, struct removal *removal)
+{
+    enum removal_reach reach = removal->order.reach;
+    /* Dropping one step of a plain name must not cost a walk over its others. */
+    bool may_find_any =
+        removal->name->shard_count || removal->order.first_step != removal->order.last_step;
+    return (reach == REACH_MEMBERS || reach == REACH_OTHER_RUNS) && may_find_any &&
+           remove_if_covered(rv, removal,
+                             publication_in_news(take_next(removal, &removal->name->news)));
 }
 
 static void move_to(struct rendezvous *rv, struct removal *removal, struct name *name)
@@ -230,13 +267,15 @@ static bool work_on_name(struct rendezvous *rv, struct removal *removal)
     if (removal->phase == PHASE_RULES && !remove_one_rule(rv, removal))
         enter_phase(removal, PHASE_TENSORS);
     if (removal->phase == PHASE_TENSORS && !remove_one_tensor(rv, removal))
+        enter_phase(removal, PHASE_MEMBERS);
+    if (removal->phase == PHASE_MEMBERS && !remove_one_member(rv, removal))
         enter_phase(removal, PHASE_READERS);
     if (removal->phase == PHASE_READERS) {
         enter_phase(removal, PHASE_HISTORY);
         if (fails_readers(removal))
             serves_fail_waiting(rv, removal->name, order->first_step, order->cause, removal->birth);
     }
-    bool forgets = order->kind == REMOVAL_DROP && order->reach != REACH_NAME;
+    bool forgets = order->kind == REMOVAL_DROP && is_for_prefix(order);
     return removal->phase != PHASE_HISTORY || (forgets && history_forget_one(rv, removal->name));
 }
 
@@ -251,14 +290,14 @@ static bool step(struct rendezvous *rv, struct sweep *sweep)
         move_to(rv, removal,
                 removal->order.reach == REACH_ALL_SPACES ? first_in_next_space(rv, removal) : NULL);
     else if (!work_on_name(rv, removal))
-        move_to(rv, removal, removal->order.reach == REACH_NAME ? NULL : name_next(removal->name));
+        move_to(rv, removal, is_for_prefix(&removal->order) ? name_next(removal->name) : NULL);
     return true;
 }
 
 static void report_end(const struct removal *removal)
 {
     const struct removal_order *order = &removal->order;
-    if (removal->removed || order->reach != REACH_NAME) {
+    if (removal->removed || is_for_prefix(order)) {
         order->done(order->caller, order->tag, removal->removed, NULL);
         return;
     }
@@ -307,8 +346,7 @@ void removal_start(struct rendezvous *rv, const struct tensor_key *key,
     site_hold((struct site){.caller = order->caller});
     if (order->cause)
         cause_ref(order->cause);
-    move_to(rv, &start,
-            order->reach == REACH_NAME ? name_find(rv, key) : name_at_or_after(rv, key));
+    move_to(rv, &start, is_for_prefix(order) ? name_at_or_after(rv, key) : name_find(rv, key));
     if (order->spared_steps)
         start.phase = PHASE_SPARING;
 
@@ -352,7 +390,7 @@ bool rendezvous_remove(struct rendezvous *rv, const struct call *call, enum remo
     if (!call_admit(rv->settings, call, scope == REMOVE_PREFIX, &key, error))
         return false;
     struct removal_order order = {
-        .reach = scope == REMOVE_PREFIX ? REACH_PREFIX : REACH_NAME,
+        .reach = scope == REMOVE_PREFIX ? REACH_PREFIX : REACH_MEMBERS,
         .owner = call->site.caller->account,
         .first_step = scope == REMOVE_KEY ? key.step : INT64_MIN,
         .last_step = scope == REMOVE_KEY ? key.step : INT64_MAX,

@@ -15,6 +15,8 @@ enum removal_kind {
 
 enum removal_reach {
     REACH_NAME,
+    REACH_MEMBERS,    /* the name, its shards, and at all steps the items of its queue */
+    REACH_OTHER_RUNS, /* only the name's shards */
     REACH_PREFIX,
     REACH_ALL_SPACES, /* the prefix, in every namespace that the owner uses */
 };
@@ -26,7 +28,8 @@ struct removal_order {
     int64_t first_step;
     int64_t last_step;
     uint32_t spared_steps; /* this many of the name's highest tensors stay */
-    struct cause *cause;   /* for readers; NULL in an eviction */
+    uint64_t spared_run;
+    struct cause *cause; /* for readers; NULL in an eviction */
 
     removal_done *done; /* or NULL */
     struct caller *caller;

@@ -36,6 +36,7 @@ struct outcome {
     uint64_t boot;
     const struct range_list *mapped; /* MODE_MAP: the publisher's own ranges */
     bool counts_at_close;
+    bool is_evicted; /* a publish that its own keep_last drops at once */
 };
 
 /* A checksum to compute. */
@@ -67,6 +68,9 @@ struct rendezvous_io {
     void (*report)(void *host, const struct failure *failure);
     /* Lets go of a publication's or a receive's ranges, and the memory that they are in. */
     void (*free_ranges)(struct range_list *ranges);
+    /* The answer to MODE_LIST, which the caller frees. As an exception, it may use inspect.h. */
+    char *(*list)(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
+                  struct error *error);
 
     void (*done)(struct caller *caller, uint64_t tag, const struct outcome *outcome);
     void (*need_buffer)(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
@@ -115,6 +119,14 @@ struct call {
     struct tensor_key key;
 };
 
+/* As the fields of the same names in proto/local.proto. */
+struct label {
+    uint32_t tensors;
+    uint32_t member_of;
+    uint32_t ranks;
+    uint64_t run;
+};
+
 struct publish_request {
     const struct tensor_meta *meta;
     struct range_list *ranges;
@@ -127,6 +139,7 @@ struct publish_request {
     uint64_t checksum;
     bool is_snapshot;
     bool dies_with_caller;
+    struct label label;
 };
 
 /* Takes the ranges. Unless it fails, one `done` comes, perhaps before it returns, and if that is a
@@ -156,6 +169,7 @@ struct receive_request {
     bool confirm_lazily;
     bool is_low_priority;
     bool waits_for_peer;
+    struct bytes question;
 };
 
 /* Takes both lists. Unless it fails, one `done` comes, perhaps before it returns. */

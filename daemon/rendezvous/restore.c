@@ -75,13 +75,10 @@ static bool restore_options(const Pb__SavedOptions *saved, struct read_options *
 static bool place_publication(struct table_restoration *restoration,
                               struct publication *publication, Pb__SavedPublication__State state)
 {
-    struct name *name = publication->name;
-    struct publication *present = publication_find(name, publication->step);
+    struct publication *present = publication_find(publication->name, publication->step);
     switch (state) {
     case PB__SAVED_PUBLICATION__STATE__LISTED:
-        publication->state = PUBLICATION_LISTED;
-        name->publication_count++;
-        return ordered_insert(&name->publications, &publication->node, publication->step, 0);
+        return publication_insert(publication);
     case PB__SAVED_PUBLICATION__STATE__WAITING:
         publication->state = PUBLICATION_WAITING;
         return present && (present->successor = publication);
@@ -100,7 +97,7 @@ static bool restore_publication(struct table_restoration *restoration,
     struct call call;
     struct tensor_meta meta;
     if (!restore_call(io, saved->site, saved->key, saved->tag, &call) ||
-        saved->reason > RELEASE_STOPPED)
+        saved->reason > RELEASE_STOPPED || saved->member_of > call.key.name.size)
         return refuse(error, "tensor");
     struct publish_request request = {
         .meta = &meta,
@@ -112,6 +109,7 @@ static bool restore_publication(struct table_restoration *restoration,
         .checksum = saved->checksum,
         .is_snapshot = saved->is_snapshot,
         .dies_with_caller = saved->dies_with_client,
+        .label = {saved->tensors, saved->member_of, saved->ranks, saved->run},
     };
     if (!request.ranges || !meta_from_proto(saved->meta, &meta, error))
         return false;
@@ -214,6 +212,7 @@ static bool restore_request(const struct restore_io *io, const Pb__SavedReceive 
     if (!restore_options(saved->options, &request->options, &request->selection, error) ||
         (saved->expected && !meta_from_proto(saved->expected, expected, error)))
         return false;
+    request->question = bytes_from_proto(saved->options->question);
     return saved->state != PB__SAVED_RECEIVE__STATE__UNSENT ||
            ((request->route = io->find_route(io->host, bytes_from_proto(saved->route), error)) &&
             (request->buffer = restore_ranges(io, saved->buffer, saved->n_buffer, error)));
@@ -228,7 +227,7 @@ static bool restore_receive(struct table_restoration *restoration, const Pb__Sav
     struct call call;
     struct cause *cause;
     if ((unsigned)saved->state > PB__SAVED_RECEIVE__STATE__OVER || (saved->peer && !peer) ||
-        !restore_call(io, saved->site, saved->key, saved->tag, &call) || !call.key.name.size ||
+        !restore_call(io, saved->site, saved->key, saved->tag, &call) ||
         ordered_find(&call.site.caller->receives, 0, call.tag) ||
         !restore_cause(io, saved->cause, &cause))
         return refuse(error, "receive");

@@ -127,7 +127,7 @@ static void enforce(struct rendezvous *rv, struct rule *rule, struct cause *caus
         rv, &key,
         &(struct removal_order){
             .kind = rule->kind == RULE_BROKEN_PROMISE ? REMOVAL_FAIL_READERS : REMOVAL_FAIL,
-            .reach = rule->kind == RULE_FAILURE ? REACH_NAME : REACH_PREFIX,
+            .reach = rule->kind == RULE_FAILURE ? REACH_MEMBERS : REACH_PREFIX,
             .owner = rule->site.caller->account,
             .first_step = key.step,
             .last_step = key.step,

@@ -111,6 +111,10 @@ static void save_publication(struct saver *saver, const struct publication *publ
     saved.was_read = publication->was_read;
     saved.is_snapshot = publication->is_snapshot;
     saved.dies_with_client = publication->dies_with_caller;
+    saved.tensors = publication->label.tensors;
+    saved.member_of = publication->label.member_of;
+    saved.ranks = publication->label.ranks;
+    saved.run = publication->label.run;
     saved.reason = publication->reason;
     saved.ttl = publication->ttl;
     saved.since = publication->since;
@@ -213,6 +217,7 @@ static void save_receive(struct saver *saver, const struct receive *receive)
     Pb__SavedKey key = save_key(receive->key);
     Pb__SavedSite site = save_site(&receive->site);
     Pb__SavedOptions options = save_options(saver, &receive->options, receive->selection);
+    options.question = bytes_to_proto(receive->question);
     Pb__SavedReceive saved = PB__SAVED_RECEIVE__INIT;
     saved.state = states[receive->state];
     saved.id = receive->id;

@@ -115,6 +115,12 @@ void serve_fail_with(struct serve *serve, const struct error *error)
     cause_unref(cause);
 }
 
+void serve_dismiss(struct serve *serve)
+{
+    stop(serve, SERVE_SETTLED);
+    serve_advance(serve);
+}
+
 void serve_revoke(struct serve *serve)
 {
     /* A mapping cannot be taken back, so the release waits for its end. */
@@ -152,7 +158,8 @@ static bool take_key(struct serve *serve, const struct wire_message *message, st
 {
     struct rendezvous *rv = serve->rv;
     struct tensor_key key = message->key;
-    bool is_admitted = key_admit(rv->settings, &key, false, message->user, message->groups, error);
+    bool is_admitted = key_admit(rv->settings, &key, serve->options.mode == MODE_LIST,
+                                 message->user, message->groups, error);
     /* The name of a denied read is held too, for its report. */
     if (!is_admitted && error->status != STATUS_PERMISSION_DENIED)
         return false;
@@ -269,6 +276,8 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
         take_request(serve, message, &error) && (!is_new || take_key(serve, message, &error));
     if (!is_fit && serve->state != SERVE_FAILED)
         serve_fail_with(serve, &error);
+    else if (is_new && mode_is_question(serve->options.mode))
+        watch_start(serve, message->question);
     else if (is_new)
         serve_match(serve);
     else
@@ -297,7 +306,8 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
 {
     struct rendezvous *rv = serve->rv;
     /* On one host, the reader's own report has both halves. */
-    if (peer_is_self(serve->peer) || (serve->options.no_wait && status == STATUS_NOT_FOUND))
+    if (peer_is_self(serve->peer) || mode_is_question(serve->options.mode) ||
+        (serve->options.no_wait && status == STATUS_NOT_FOUND))
         return;
     const struct caller *producer = diagnosis->site ? diagnosis->site->caller : NULL;
     struct bytes account = bytes_of_string(diagnosis->account.message);
@@ -342,15 +352,15 @@ void serve_on_settle(struct rv_peer *peer, const struct wire_message *message)
     if (!serve || serve->state == SERVE_SETTLED)
         return;
 
-    if (message->code != STATUS_OK) {
+    bool is_silent = mode_is_question(serve->options.mode) && !message->wants_answer;
+    if (message->code != STATUS_OK && !is_silent) {
         settle_failure(serve, message);
     } else if (serve->has_claim) {
         serve->has_claim = false;
         publication_use_share(serve->rv, serve->publication, serve->options.mode != MODE_DECLINE,
                               account_name(serve->account), peer->name);
     }
-    stop(serve, SERVE_SETTLED);
-    serve_advance(serve);
+    serve_dismiss(serve);
 }
 
 static void lapse(struct serve *serve)

@@ -18,6 +18,14 @@ enum serve_work {
     SERVE_WRITING,
 };
 
+/* As Watch in proto/watch.proto. */
+struct watch {
+    uint64_t after;
+    uint32_t limit;
+    bool is_of_queue;
+    bool ignores_failures;
+};
+
 struct serve {
     struct rendezvous *rv;
     struct rv_peer *peer; /* NULL if only a digest still holds the serve */
@@ -36,6 +44,7 @@ struct serve {
     int64_t step;
     struct ordered_node parked;
     struct read_options options;
+    struct watch watch;
     struct range_list *selection;
     size_t charged;
 
@@ -73,6 +82,11 @@ static inline uint64_t serve_id(const struct serve *serve)
     return serve->in_peer.minor;
 }
 
+static inline bool serve_wants_step(const struct serve *serve, int64_t step)
+{
+    return serve->options.newest ? step >= serve->step : step == serve->step;
+}
+
 static inline uint64_t serve_posted(const struct serve *serve)
 {
     return serve->posted_earlier + serve->outbound.posted;
@@ -85,6 +99,8 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message);
 void serve_on_settle(struct rv_peer *peer, const struct wire_message *message);
 void serve_fail(struct serve *serve, struct cause *cause);
 void serve_fail_with(struct serve *serve, const struct error *error);
+/* Ends a serve that needs no SETTLE, and frees it. */
+void serve_dismiss(struct serve *serve);
 /* Its publication is being taken away. */
 void serve_revoke(struct serve *serve);
 /* Does whatever its state now calls for, which may free it. */
@@ -96,6 +112,7 @@ const char *serve_phase(const struct serve *serve);
 
 /* match.c: finding a serve's tensor. */
 void serve_match(struct serve *serve);
+void serve_park(struct serve *serve);
 void serve_unpark(struct serve *serve);
 void serve_hold(struct serve *serve, struct publication *publication, bool has_claim);
 /* Something changed at the key, so the requests that wait for it look again. `published` is the
@@ -105,6 +122,10 @@ void serves_wake(struct rendezvous *rv, struct name *name, int64_t step,
 /* The key failed at sequence number `birth`, for the requests that were waiting then. */
 void serves_fail_waiting(struct rendezvous *rv, struct name *name, int64_t step,
                          struct cause *cause, uint64_t birth);
+
+/* watch.c: MODE_WATCH and MODE_LIST. Both may free the serve. */
+void watch_start(struct serve *serve, struct bytes question);
+void watch_look(struct serve *serve);
 
 /* answer.c: META_DATA_UPDATE, content and ERROR_STATUS. */
 uint64_t serve_content_bytes(const struct serve *serve);

@@ -30,7 +30,8 @@ static void send_settle(struct receive *receive)
                                !receive_is_behind(receive) && !receive->attempt.knows_posted;
         if (!receive->was_failed_by_sender)
             message.text = bytes_of_string(receive->cause->message);
-        message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
+        if (!mode_is_question(receive->options.mode))
+            message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
     }
     receive->settle_number = ++peer->settles_sent;
     peer_send(peer, &message, receive_settles_lazily(receive));

@@ -10,6 +10,8 @@ struct name {
     size_t references; /* one for each thing that hangs from it or points to it */
     struct ordered_set publications;
     size_t publication_count;
+    struct ordered_set news; /* its publications and its members', by shelf and then by number */
+    size_t shard_count;      /* among those */
     struct ordered_set rules;
     struct ordered_set records;
     struct ordered_set parked;        /* requests for exactly their step */
@@ -51,10 +53,20 @@ static inline bool table_check_room(const struct rendezvous *rv, const struct ac
         error);
 }
 
+/* Claimed items sort first, so that a removal's sweep still meets one that is given back. */
+enum shelf {
+    SHELF_CLAIMED_ITEMS,
+    SHELF_ITEMS,
+    SHELF_STEPS, /* shards and plain tensors */
+};
+
 struct publication {
     struct ordered_node node;
     struct ordered_node in_caller; /* by birth */
+    struct ordered_node in_news;   /* of `base`, while it is listed */
     struct name *name;
+    struct name *base; /* the name of which it is a member, or else its own */
+    struct label label;
     struct space_usage *usage;
     int64_t step;
     enum {
@@ -104,6 +116,17 @@ static inline struct publication *publication_in_caller(struct ordered_node *nod
     return ORDERED_OWNER(node, struct publication, in_caller);
 }
 
+static inline struct publication *publication_in_news(struct ordered_node *node)
+{
+    return ORDERED_OWNER(node, struct publication, in_news);
+}
+
+/* An item of a queue. Its step only counts its producer's items. */
+static inline bool publication_is_item(const struct publication *publication)
+{
+    return publication->label.member_of && !publication->label.ranks;
+}
+
 /* Its place in the sequence of events. */
 static inline uint64_t publication_birth(const struct publication *publication)
 {
@@ -123,10 +146,14 @@ static inline bool publication_has_free_share(const struct publication *publicat
 /* Makes one that is in no state yet, and checks no limit. It takes the ranges only on success. */
 struct publication *publication_new(struct rendezvous *rv, const struct call *call,
                                     const struct publish_request *request);
+/* Puts one that has its number in the table. False if its key is taken. */
+bool publication_insert(struct publication *publication);
 /* Sets its timer, whose meaning depends on its state. */
 void publication_set_timer(struct rendezvous *rv, struct publication *publication, int64_t time);
 
 void publication_renew(struct rendezvous *rv, struct publication *publication, int64_t ttl);
+
+void publication_claim_share(struct publication *publication);
 
 /* The two ends of a claim. The claimant still holds the publication. */
 void publication_use_share(struct rendezvous *rv, struct publication *publication, bool was_read,

@@ -6,6 +6,7 @@
 #include "common/text.h"
 
 #include <stdlib.h>
+#include <sys/random.h>
 
 #define OPTIONS_SIZE_MAX 4096
 
@@ -155,4 +156,12 @@ unsigned tensord_dtype_bits(uint32_t dtype)
 {
     const struct dtype *type = dtype_by_id(dtype);
     return type ? type->bits : 0;
+}
+
+uint64_t random_number(void)
+{
+    uint64_t number;
+    if (getrandom(&number, sizeof(number), GRND_NONBLOCK) != sizeof(number))
+        number = (uint64_t)monotonic_now() ^ (uintptr_t)&number;
+    return number;
 }

@@ -30,3 +30,6 @@ ProtobufCBinaryData api_failure_message(const char *message);
 /* Grows *array, of *capacity items, to hold at least `needed`. */
 bool array_reserve(void *array, size_t *capacity, size_t needed, size_t item_size,
                    struct error *error);
+
+/* Different for each call, process and host. It is no secret. */
+uint64_t random_number(void);

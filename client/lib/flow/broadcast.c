@@ -102,8 +102,8 @@ static int compare_portions(const void *a, const void *b)
 static bool prepare_parts(tensord_op *op, struct error *error)
 {
     struct broadcast *broadcast = broadcast_of(op);
-    struct plan_source source = {
-        reading_of(broadcast->opened)->manifest, &broadcast->tensor, {0}, {0}};
+    struct plan_source source = {.manifest = reading_of(broadcast->opened)->manifest,
+                                 .tensor = &broadcast->tensor};
     struct plan plan = {&source, 1, .wanted = broadcast->wanted,
                         .wanted_count = broadcast->wanted_count};
     parts_free(broadcast->parts);

@@ -97,7 +97,6 @@ tensord_status op_call(tensord_client *client, const struct op_type *type,
                        tensord_error **error_out)
 {
     union {
-        struct tensord_publish_options publish;
         struct tensord_fail_options fail;
         struct tensord_query_options query;
     } options;

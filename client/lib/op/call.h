@@ -11,7 +11,7 @@ tensord_status op_run(tensord_client *client, const struct op_type *type, struct
                       const void *options, const struct op_key *key, tensord_op **result,
                       tensord_error **error_out);
 
-/* Both, for the options of a publish, a fail, a query or a key. */
+/* Both, for the options of a fail, a query or a key. */
 tensord_status op_call(tensord_client *client, const struct op_type *type,
                        struct source_line caller, const void *given, tensord_op **result,
                        tensord_error **error_out);

@@ -55,6 +55,9 @@ struct tensord_client {
     int64_t settle_by; /* how long a close waits for answers that keep no buffer busy */
     void (*destroy)(tensord_client *client); /* once it has no users and no blocks */
     char *space;
+    char producer[32];            /* its name in the keys of queues */
+    int64_t pushes;               /* ever sent */
+    struct ordered_set producers; /* see tensor/push.c */
 
     struct connection connection;
     struct memory memory;

@@ -2,6 +2,7 @@
 
 #include "client/lib/op/call.h"
 #include "client/lib/op/wait.h"
+#include "client/lib/op/watch.h"
 #include "common/proto_convert.h"
 
 static bool check_code(tensord_status code, tensord_status least, struct error *error)
@@ -158,7 +159,8 @@ static bool start_query(tensord_op *op, const void *argument, struct error *erro
     query.argument = bytes_to_proto(bytes_of_string(options->argument));
     query.timeout_ns = api_duration(options->timeout_ns);
     Pb__Request request = REQUEST(QUERY, .query = &query);
-    if (!request_send(op, &request, error))
+    bool is_local = !options->peer || !*options->peer || strcmp(options->peer, "local") == 0;
+    if (!(is_local ? request_send(op, &request, error) : watch_ask_for_page(op, options, error)))
         return false;
     request_watch_deadline(op, query.timeout_ns);
     return true;
@@ -173,7 +175,8 @@ static void on_answer(tensord_op *op, const Pb__Done *done)
         op_fail(op, &error);
         return;
     }
-    if (!done->code && !op_keep_bytes(op, bytes_from_proto(done->json), &error)) {
+    struct bytes json = bytes_from_proto(done->json.len ? done->json : done->user_data);
+    if (!done->code && !op_keep_bytes(op, json, &error)) {
         op_fail(op, &error);
         return;
     }

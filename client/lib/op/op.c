@@ -125,6 +125,8 @@ void op_release(tensord_op *op, tensord_release reason)
     op->release = op->error && reason != TENSORD_RELEASE_UNKNOWN ? TENSORD_RELEASE_FAILED : reason;
     if (!op->error && (op->parent || op->flags & TENSORD_LEND))
         tell(op, TENSORD_EVENT_RELEASED);
+    if (op->type->on_release)
+        op->type->on_release(op);
     op_move(op, OP_DONE);
 }
 
@@ -134,6 +136,8 @@ void op_settle(tensord_op *op, const struct op_outcome *outcome)
     if (op->hold == HOLD_NONE || op->hold == HOLD_UNTIL_RELEASE)
         return;
     op->hold = HOLD_NONE;
+    if (op->type->on_confirm && outcome->code == STATUS_OK)
+        op->type->on_confirm(op);
     tensord_op *child;
     TAILQ_FOREACH (child, &op->children, siblings)
         op_settle(child, outcome);

@@ -62,11 +62,18 @@ struct op_type {
     void (*on_done)(tensord_op *op, const Pb__Done *done);
     void (*on_need_buffer)(tensord_op *op, const Pb__NeedBuffer *need);
 
+    /* For a publish that may hold its request back. `submit` stands in for request_send, and
+     * `on_cancel` hears of a cancel. All three keep the lock. */
+    bool (*submit)(tensord_op *op, Pb__Request *request, struct error *error);
+    void (*on_cancel)(tensord_op *op, const struct error *why);
+    void (*on_release)(tensord_op *op);
+
     /* A flow's events, which keep the lock too. A child has ended or been released; the flow must
      * end early; the caller has finished a flow that takes tensord_finish while it runs. */
     void (*on_child)(tensord_op *op, tensord_op *child, tensord_event_kind kind);
     void (*on_stop)(tensord_op *op, const struct error *why);
     void (*on_finish)(tensord_op *op, const struct op_outcome *outcome);
+    void (*on_confirm)(tensord_op *op); /* may be NULL: its shares are being used up */
 };
 
 typedef void op_task(tensord_op *op);
@@ -108,6 +115,7 @@ struct tensord_op {
     tensord_block *block;
     const struct parts *parts; /* for tensord_op_part */
     tensord_op *described_by;  /* for a flow: the request that has its reference and its group */
+    struct manifest *contents; /* for a flow whose group is not that request's; the flow owns it */
     char *reference;
 
     max_align_t details[]; /* the type's own, and then the key's strings */

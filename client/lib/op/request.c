@@ -137,10 +137,10 @@ void request_cancel(tensord_op *op, enum status code, const char *why)
     struct connection *connection = &op->client->connection;
     if (op->state != OP_ASKED)
         return;
-    if (op_is_flow(op)) {
+    if (op_is_flow(op) || op->type->on_cancel) {
         struct error error;
         error_set(&error, code, "%s", why);
-        op->type->on_stop(op, &error);
+        (op_is_flow(op) ? op->type->on_stop : op->type->on_cancel)(op, &error);
     } else if (op->type->is_receive) {
         op_move(op, OP_CANCELLING);
         if (connection_is(connection, op_epoch(op)))
@@ -155,7 +155,7 @@ void request_give_up(tensord_op *op, const char *how)
 {
     bool is_reader = op->type->is_receive;
     enum status code = is_reader ? STATUS_CANCELLED : STATUS_ABORTED;
-    if (op->state == OP_DONE || op->hold == HOLD_UNTIL_RELEASE)
+    if (op->state == OP_DONE || (op->hold == HOLD_UNTIL_RELEASE && !op->type->on_cancel))
         return;
     char why[64];
     snprintf(why, sizeof(why), "the %s %s", is_reader ? "reader" : "producer", how);

@@ -20,3 +20,26 @@ void cache_keep_size(struct cache *cache, uint64_t hash, uint64_t bytes);
 struct manifest *cache_recall_manifest(struct cache *cache, const struct group_mark *mark,
                                        uint64_t payload_size);
 void cache_keep_manifest(struct cache *cache, struct manifest *manifest);
+
+/* Until when a peer is not worth waiting for, or 0. */
+int64_t cache_recall_silence(struct cache *cache, const char *peer);
+void cache_keep_silence(struct cache *cache, const char *peer, int64_t until);
+
+/* How the larger things that flows keep between calls begin. The most recent of each kind stay. */
+struct memo {
+    uint64_t hash;
+    size_t references;
+    void (*destroy)(struct memo *memo);
+};
+
+enum memo_kind {
+    MEMO_ATLAS,
+    MEMO_CONSUMER,
+    MEMO_KINDS,
+};
+
+/* Recalling lends one, or gives NULL. Keeping takes its own reference, and replaces any memo with
+ * the same hash. */
+struct memo *cache_recall_memo(struct cache *cache, enum memo_kind kind, uint64_t hash);
+void cache_keep_memo(struct cache *cache, enum memo_kind kind, struct memo *memo);
+void memo_unref(struct memo *memo); /* accepts NULL */

@@ -95,6 +95,18 @@ static const uint8_t *received_head(const tensord_op *op)
     return result->tensor->data;
 }
 
+tensord_group *group_new(struct manifest *manifest, const struct op_key *key, struct error *error)
+{
+    tensord_group *group = malloc(sizeof(*group) + op_key_size(key));
+    if (!group) {
+        error_no_memory(error);
+        return NULL;
+    }
+    group->manifest = manifest_ref(manifest);
+    group->key = op_key_copy(key, (char *)(group + 1));
+    return group;
+}
+
 static tensord_group *group_of(tensord_op *op, struct error *error)
 {
     if (!op_has_ended(op) || op->error || !op->result.is_group) {
@@ -102,6 +114,8 @@ static tensord_group *group_of(tensord_op *op, struct error *error)
                   op->key.name);
         return NULL;
     }
+    if (op->contents)
+        return group_new(op->contents, &op->key, error);
     if (op->described_by)
         op = op->described_by;
     if (!reading_of(op)->manifest && !recall(op)) {
@@ -114,14 +128,7 @@ static tensord_group *group_of(tensord_op *op, struct error *error)
         if (!check_mark(reading_of(op), error) || !parse(op, head, error))
             return NULL;
     }
-    tensord_group *group = malloc(sizeof(*group) + op_key_size(&op->key));
-    if (!group) {
-        error_no_memory(error);
-        return NULL;
-    }
-    group->manifest = manifest_ref(reading_of(op)->manifest);
-    group->key = op_key_copy(&op->key, (char *)(group + 1));
-    return group;
+    return group_new(reading_of(op)->manifest, &op->key, error);
 }
 
 tensord_status tensord_op_group(tensord_op *op, tensord_group **group, tensord_error **error_out)

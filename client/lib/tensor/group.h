@@ -13,5 +13,6 @@ struct tensord_group {
 bool group_open(tensord_op *op, struct error *error);
 bool group_accept_manifest(tensord_op *op, const Pb__Done *done, struct error *error);
 
-/* Needs no lock. */
+/* These need no lock. */
+tensord_group *group_new(struct manifest *manifest, const struct op_key *key, struct error *error);
 bool group_check_readable(const tensord_group *group, struct error *error);

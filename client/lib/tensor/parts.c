@@ -204,7 +204,7 @@ bool parts_pack_offsets(struct parts *parts, struct error *error)
     return true;
 }
 
-static bool is_in_pieces(const struct part *part)
+bool part_is_in_pieces(const struct part *part)
 {
     return part->range_count > 1 || part->ranges->count > 1 || part->ranges->indexes;
 }
@@ -227,7 +227,7 @@ static bool choose_routes(struct parts *parts, struct error *error)
     for (struct part *part = parts->items; part < end; part++) {
         if (is_direct(part) && part->twin)
             part->route = ROUTE_COPY;
-        else if (is_direct(part) && part->needs_one_piece && is_in_pieces(part))
+        else if (is_direct(part) && part->needs_one_piece)
             part->route = ROUTE_SCATTER;
     }
     return true;

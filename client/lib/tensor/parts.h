@@ -28,7 +28,7 @@ struct part {
     struct identity place;
     const struct tensord_range *ranges; /* the caller's destination; with none it gets a new one */
     size_t range_count;
-    bool needs_one_piece; /* its shards interleave, so it cannot move to a place in pieces */
+    bool needs_one_piece; /* its destination is in pieces, and its shards interleave */
 
     enum route route;
     const struct part *twin;
@@ -66,6 +66,9 @@ void identity_add(struct identity *identity, const void *data, size_t size);
 /* Checks and copies the caller's destination for a part whose tensor is known. */
 bool part_set_destination(struct parts *parts, struct part *part, const struct tensord_part *wanted,
                           struct error *error);
+
+/* For a part that has a destination, and is not empty. */
+bool part_is_in_pieces(const struct part *part);
 
 /* Numbers the parts' offsets as if they were packed, so that tied ones share one. */
 bool parts_pack_offsets(struct parts *parts, struct error *error);

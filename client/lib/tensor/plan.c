@@ -3,20 +3,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* One source's tensor of some name. */
-struct shard {
-    const struct tensord_tensor *tensor;
-    size_t source;
-};
-
-/* Where one part comes from. */
-struct origin {
-    const struct shard *shards; /* more than one only if they join */
-    size_t count;
-    size_t dim;             /* along which they do */
-    const uint64_t *starts; /* of the part's slice of the joined tensor; NULL if it is whole */
-};
-
 /* All shards, by name and then by source. One source is searched itself, and needs no list. */
 struct shard_list {
     const struct plan *plan;
@@ -52,7 +38,7 @@ static bool list_shards(struct shard_list *list, struct error *error)
 {
     const struct plan *plan = list->plan;
     size_t total = 0;
-    if (plan->source_count == 1)
+    if (plan->source_count == 1 || plan->atlas)
         return true;
     for (size_t i = 0; i < plan->source_count; i++)
         total += count_tensors(&plan->sources[i]);
@@ -61,7 +47,7 @@ static bool list_shards(struct shard_list *list, struct error *error)
         return error_no_memory(error);
     for (size_t i = 0; i < plan->source_count; i++)
         for (size_t j = 0; j < count_tensors(&plan->sources[i]); j++)
-            list->shards[list->count++] = (struct shard){tensor_at(&plan->sources[i], j), i};
+            list->shards[list->count++] = (struct shard){tensor_at(&plan->sources[i], j), NULL, i};
     qsort(list->shards, list->count, sizeof(struct shard), compare_shards);
     return true;
 }
@@ -73,8 +59,8 @@ static const struct shard *find_first(const struct shard_list *list, const char 
     if (!list->shards) {
         const struct plan_source *source = list->plan->sources;
         const struct tensord_tensor *unnamed = *name ? NULL : source->tensor;
-        *only =
-            (struct shard){source->manifest ? manifest_find(source->manifest, name) : unnamed, 0};
+        *only = (struct shard){.tensor = source->manifest ? manifest_find(source->manifest, name)
+                                                          : unnamed};
         return only->tensor ? only : NULL;
     }
     size_t low = 0;
@@ -111,14 +97,6 @@ static const struct tensord_join *find_join(const struct plan *plan, const char 
     return join || plan->joins->name ? join : plan->joins;
 }
 
-static struct tensor_meta_text text_of(const struct tensord_tensor *tensor)
-{
-    struct tensor_meta meta;
-    struct error ignored;
-    tensor_meta_init(&meta, tensor->dtype, tensor->dims, tensor->rank, tensor->bytes, &ignored);
-    return tensor_meta_text(&meta);
-}
-
 static bool fit_together(const struct tensord_tensor *first, const struct tensord_tensor *other,
                          size_t dim)
 {
@@ -128,40 +106,159 @@ static bool fit_together(const struct tensord_tensor *first, const struct tensor
     return fit;
 }
 
-/* Takes in the other shards of the origin's name, and makes `whole` the joined tensor. */
-static bool join_shards(const struct shard_list *list, int64_t dim, struct origin *origin,
-                        struct tensord_tensor *whole, uint64_t *dims, struct error *error)
+static uint64_t *new_numbers(struct arena *arena, const uint64_t *numbers, size_t count)
+{
+    uint64_t *copy = arena_allocate(arena, count * sizeof(*copy));
+    for (size_t i = 0; copy && i < count; i++)
+        copy[i] = numbers ? numbers[i] : 0;
+    return copy;
+}
+
+/* Lays the shards end to end, and makes `whole`, which is the first of them, the joined tensor. */
+static bool join_shards(struct arena *arena, int64_t given_dim, struct shard *shards, size_t count,
+                        struct tensord_tensor *whole, struct error *error)
 {
     int64_t rank = whole->rank;
-    if (dim < -rank || dim >= rank)
+    if (given_dim < -rank || given_dim >= rank)
         return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "%s has no dimension %" PRId64 " to join along", text_of(whole).text, dim);
-    origin->dim = (size_t)(dim < 0 ? dim + rank : dim);
-    memcpy(dims, whole->dims, whole->rank * sizeof(*dims));
-    for (; list->shards && origin->shards + origin->count < list->shards + list->count;
-         origin->count++) {
-        const struct tensord_tensor *next = origin->shards[origin->count].tensor;
-        if (strcmp(name_of(next), name_of(whole)) != 0)
-            break;
-        if (!tensord_dtype_bits(whole->dtype) || !fit_together(whole, next, origin->dim) ||
-            __builtin_add_overflow(dims[origin->dim], next->dims[origin->dim], &dims[origin->dim]))
+                         "%s has no dimension %" PRId64 " to join along", tensor_text(whole).text,
+                         given_dim);
+    size_t dim = (size_t)(given_dim < 0 ? given_dim + rank : given_dim);
+    uint64_t *dims = new_numbers(arena, whole->dims, whole->rank);
+    for (size_t i = 1; dims && i < count; i++) {
+        const struct tensord_tensor *next = shards[i].tensor;
+        uint64_t *offset = new_numbers(arena, NULL, whole->rank);
+        if (!offset)
+            return error_no_memory(error);
+        offset[dim] = dims[dim];
+        shards[i].offset = offset;
+        if (!tensord_dtype_bits(whole->dtype) || !fit_together(whole, next, dim) ||
+            __builtin_add_overflow(dims[dim], next->dims[dim], &dims[dim]))
             return error_set(error, STATUS_INVALID_ARGUMENT,
-                             "the shards do not join along %zu: %s and %s", origin->dim,
-                             text_of(whole).text, text_of(next).text);
+                             "the shards do not join along %zu: %s and %s", dim,
+                             tensor_text(whole).text, tensor_text(next).text);
     }
+    struct tensor_meta meta;
+    if (!dims)
+        return error_no_memory(error);
+    if (!tensor_meta_init(&meta, whole->dtype, dims, whole->rank, whole->bytes, error))
+        return false;
     whole->dims = dims;
+    whole->bytes = meta.bytes;
     return true;
 }
 
-static const uint64_t *keep_numbers(struct arena *arena, const uint64_t *numbers, size_t count)
+static size_t count_namesakes(const struct shard_list *list, const struct shard *first)
 {
-    uint64_t *copy = arena_allocate(arena, count * sizeof(*copy));
-    return copy ? memcpy(copy, numbers, count * sizeof(*copy)) : NULL;
+    size_t count = 1;
+    while (list->shards && first + count < list->shards + list->count &&
+           strcmp(name_of(first[count].tensor), name_of(first->tensor)) == 0)
+        count++;
+    return count;
 }
 
-/* For a part that is not simply one shard. */
+static bool refuse_name(struct error *error)
+{
+    return error_set(error, STATUS_NOT_FOUND, "the group has no such tensor");
+}
+
+static bool tile_by_joins(const struct shard_list *list, const char *name, struct origin *origin,
+                          struct error *error)
+{
+    struct shard only;
+    const struct shard *first = find_first(list, name, &only);
+    if (!first)
+        return refuse_name(error);
+    const struct tensord_join *join = find_join(list->plan, name);
+    size_t count = join ? count_namesakes(list, first) : 1;
+    struct tiling *tiling = arena_allocate(list->arena, sizeof(*tiling) + count * sizeof(*first));
+    if (!tiling)
+        return error_no_memory(error);
+    struct shard *shards = memcpy(tiling + 1, first, count * sizeof(*first));
+    tiling->whole = *first->tensor;
+    origin->tiling = tiling;
+    return (!join || join_shards(list->arena, join->dim, shards, count, &tiling->whole, error)) &&
+           tiling_make(tiling, shards, count, list->arena, error);
+}
+
+static bool tile_by_atlas(const struct plan *plan, const char *name, struct origin *origin,
+                          struct error *error)
+{
+    const struct atlas_entry *entry = atlas_find(plan->atlas, name);
+    if (!entry)
+        return refuse_name(error);
+    origin->tiling = &entry->tiling;
+    return plan->only_describes || atlas_check_agreement(plan->atlas, entry, error);
+}
+
+/* The picks of one part. */
+struct picks {
+    const struct tensord_pick *first;
+    size_t count;
+};
+
+static bool apply_pick(struct arena *arena, const struct tensord_pick *pick,
+                       const struct tensord_tensor *whole, struct axis *axis, struct error *error)
+{
+    struct stretch *stretches = arena_allocate(arena, pick->count * sizeof(*stretches));
+    if (!stretches)
+        return error_no_memory(error);
+    *axis = (struct axis){stretches, 0};
+    for (size_t i = 0; i < pick->count; i++) {
+        uint64_t index = pick->indexes[i];
+        if (index >= whole->dims[pick->dim])
+            return error_set(error, STATUS_OUT_OF_RANGE,
+                             "%" PRIu64 " is not within dimension %" PRIu64 ", of size %" PRIu64,
+                             index, pick->dim, whole->dims[pick->dim]);
+        if (i && index == pick->indexes[i - 1] + 1)
+            stretches[axis->count - 1].length++;
+        else
+            stretches[axis->count++] = (struct stretch){index, i, 1};
+    }
+    return true;
+}
+
+static bool check_pick(const struct tensord_pick *pick, const struct tensord_part *wanted,
+                       uint32_t rank, uint64_t *picked, struct error *error)
+{
+    if (pick->dim >= rank)
+        return error_set(error, STATUS_OUT_OF_RANGE,
+                         "a tensor of rank %" PRIu32 " has no dimension %" PRIu64, rank, pick->dim);
+    bool is_taken = *picked >> pick->dim & 1;
+    for (size_t i = 0; i < wanted->slice_count; i++)
+        is_taken |= wanted->slices[i].dim == pick->dim;
+    *picked |= UINT64_C(1) << pick->dim;
+    return !is_taken || error_set(error, STATUS_INVALID_ARGUMENT,
+                                  "dimension %" PRIu64 " is sliced twice", pick->dim);
+}
+
+/* Fills the origin's axes, and changes the box's extents to the part's. */
+static bool make_axes(struct arena *arena, const struct tensord_part *wanted, struct picks picks,
+                      struct box *box, struct origin *origin, struct error *error)
+{
+    const struct tensord_tensor *whole = &origin->tiling->whole;
+    struct stretch *stretches = arena_allocate(arena, whole->rank * sizeof(*stretches));
+    origin->axes = arena_allocate(arena, whole->rank * sizeof(*origin->axes));
+    if (!stretches || !origin->axes)
+        return error_no_memory(error);
+    for (size_t i = 0; i < whole->rank; i++) {
+        stretches[i] = (struct stretch){box->starts[i], 0, box->extents[i]};
+        origin->axes[i] = (struct axis){&stretches[i], 1};
+    }
+    uint64_t picked = 0;
+    for (size_t i = 0; i < picks.count; i++) {
+        const struct tensord_pick *pick = &picks.first[i];
+        if (!check_pick(pick, wanted, whole->rank, &picked, error) ||
+            !apply_pick(arena, pick, whole, &origin->axes[pick->dim], error))
+            return false;
+        box->extents[pick->dim] = pick->count;
+    }
+    return true;
+}
+
+/* For a part that is not the whole tensor. */
 static bool shape_part(struct arena *arena, const struct box *box, struct part *part,
-                       struct origin *origin, struct error *error)
+                       struct error *error)
 {
     struct tensord_tensor *tensor = &part->tensor;
     struct tensor_meta meta;
@@ -170,69 +267,70 @@ static bool shape_part(struct arena *arena, const struct box *box, struct part *
                          tensord_dtype_name(tensor->dtype));
     if (!tensor_meta_init(&meta, tensor->dtype, box->extents, tensor->rank, 0, error))
         return false;
+    identity_add(&part->source, &tensor->dtype, sizeof(tensor->dtype));
+    identity_add(&part->source, tensor->dims, tensor->rank * sizeof(uint64_t));
+    for (size_t i = 0; i < tensor->rank; i++) {
+        const struct axis *axis = &part->origin->axes[i];
+        identity_add(&part->source, axis->stretches, axis->count * sizeof(struct stretch));
+    }
     tensor->bytes = meta.bytes;
-    tensor->dims = keep_numbers(arena, box->extents, tensor->rank);
-    origin->starts = keep_numbers(arena, box->starts, tensor->rank);
-    if (!tensor->dims || !origin->starts)
-        return error_no_memory(error);
-    for (size_t i = 0; origin->count > 1 && i < origin->dim; i++)
-        part->needs_one_piece |= box->extents[i] > 1;
-
-    const uint64_t words[] = {tensor->dtype, origin->dim};
-    size_t size = tensor->rank * sizeof(uint64_t);
-    identity_add(&part->source, words, sizeof(words));
-    identity_add(&part->source, box->starts, size);
-    identity_add(&part->source, box->extents, size);
-    for (size_t i = 0; i < origin->count; i++)
-        identity_add(&part->source, origin->shards[i].tensor->dims, size);
-    return true;
+    tensor->dims = new_numbers(arena, box->extents, tensor->rank);
+    return tensor->dims || error_no_memory(error);
 }
 
 static bool describe_part(const struct shard_list *list, const struct tensord_part *wanted,
-                          struct part *part, struct error *error)
+                          struct picks picks, struct part *part, struct error *error)
 {
     const char *name = wanted->name ? wanted->name : "";
-    struct origin *origin = arena_allocate(list->arena, sizeof(*origin) + sizeof(struct shard));
+    struct origin *origin = arena_allocate(list->arena, sizeof(*origin));
     if (!origin)
         return error_no_memory(error);
-    *origin = (struct origin){find_first(list, name, (struct shard *)(origin + 1)), .count = 1};
-    if (!origin->shards)
-        return error_set(error, STATUS_NOT_FOUND, "the group has no such tensor");
-    part->origin = origin;
-    part->tensor = *origin->shards->tensor;
-    part->tensor.name = name_of(&part->tensor);
-
-    struct tensord_tensor whole = part->tensor;
-    uint64_t dims[TENSOR_DIMS_MAX];
-    struct box box;
-    const struct tensord_join *join = find_join(list->plan, name);
-    if ((join && !join_shards(list, join->dim, origin, &whole, dims, error)) ||
-        !slice_box(&whole, wanted->slices, wanted->slice_count, &box, error))
+    *origin = (struct origin){0};
+    if (!(list->plan->atlas ? tile_by_atlas(list->plan, name, origin, error)
+                            : tile_by_joins(list, name, origin, error)))
         return false;
-    for (const struct shard *shard = origin->shards; shard < origin->shards + origin->count;
-         shard++) {
-        const uint64_t words[] = {shard->source, shard->tensor->offset, shard->tensor->bytes};
-        identity_add(&part->source, words, sizeof(words));
-    }
-    bool is_one_shard = origin->count == 1;
-    for (size_t i = 0; i < whole.rank; i++)
-        is_one_shard &= box.extents[i] == whole.dims[i];
-    return is_one_shard || shape_part(list->arena, &box, part, origin, error);
-}
+    const struct tensord_tensor *whole = &origin->tiling->whole;
+    *part = (struct part){.tensor = *whole, .origin = origin, .source = origin->tiling->identity};
+    part->tensor.name = name_of(whole);
+    identity_add(&part->source, &whole->bytes, sizeof(whole->bytes));
 
-static bool name_error(const char *name, struct error *error)
-{
-    return name && *name ? error_prefix(error, "\"%s\"", name) : false;
+    struct box box;
+    if (!slice_box(whole, wanted->slices, wanted->slice_count, &box, error))
+        return false;
+    bool is_whole = !picks.count;
+    for (size_t i = 0; i < whole->rank; i++)
+        is_whole &= box.extents[i] == whole->dims[i];
+    return is_whole || (make_axes(list->arena, wanted, picks, &box, origin, error) &&
+                        shape_part(list->arena, &box, part, error));
 }
 
 static bool describe_wanted(const struct shard_list *list, struct parts *parts, struct error *error)
 {
-    const struct tensord_part *wanted = list->plan->wanted;
-    for (size_t i = 0; i < parts->count; i++)
-        if (!describe_part(list, &wanted[i], &parts->items[i], error) ||
-            !part_set_destination(parts, &parts->items[i], &wanted[i], error))
-            return name_error(wanted[i].name, error);
-    return true;
+    const struct plan *plan = list->plan;
+    size_t next_pick = 0;
+    for (size_t i = 0; i < parts->count; i++) {
+        struct part *part = &parts->items[i];
+        struct picks picks = {plan->picks ? plan->picks + next_pick : NULL, 0};
+        for (; plan->picks && next_pick < plan->pick_count && plan->picks[next_pick].part == i;
+             next_pick++)
+            picks.count++;
+        if (!describe_part(list, &plan->wanted[i], picks, part, error) ||
+            !part_set_destination(parts, part, &plan->wanted[i], error))
+            return plan_name_error(plan->wanted[i].name, error);
+        part->needs_one_piece =
+            part->range_count && part_is_in_pieces(part) && !part_is_sequential(part);
+    }
+    return next_pick == plan->pick_count ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "pick %zu names no part, or is out of order",
+                     next_pick);
+}
+
+static bool describe_whole(const struct shard_list *list, const char *name, struct parts *parts,
+                           struct error *error)
+{
+    return describe_part(list, &(struct tensord_part){.name = name}, (struct picks){0},
+                         &parts->items[parts->count++], error) ||
+           plan_name_error(name, error);
 }
 
 /* In the order in which the names first appear. */
@@ -240,20 +338,40 @@ static bool describe_all(const struct shard_list *list, struct parts *parts, str
 {
     const struct plan *plan = list->plan;
     parts->count = 0;
-    for (size_t i = 0; i < plan->source_count; i++) {
+    if (plan->pick_count)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "picks need parts");
+    for (size_t i = 0; plan->atlas && i < plan->atlas->count; i++)
+        if (!describe_whole(list, plan->atlas->entries[i].tiling.whole.name, parts, error))
+            return false;
+    for (size_t i = 0; !plan->atlas && i < plan->source_count; i++) {
         for (size_t j = 0; j < count_tensors(&plan->sources[i]); j++) {
-            struct tensord_part wanted = {.name = name_of(tensor_at(&plan->sources[i], j))};
+            const struct tensord_tensor *tensor = tensor_at(&plan->sources[i], j);
             struct shard only;
-            if (find_first(list, wanted.name, &only)->source == i &&
-                !describe_part(list, &wanted, &parts->items[parts->count++], error))
-                return name_error(wanted.name, error);
+            const struct shard *first = find_first(list, name_of(tensor), &only);
+            if (first->tensor == tensor && first->source == i &&
+                !describe_whole(list, name_of(tensor), parts, error))
+                return false;
         }
     }
     return true;
 }
 
+static void find_ignored(const struct shard_list *list)
+{
+    const struct plan *plan = list->plan;
+    for (size_t i = 0; list->shards && i < plan->source_count; i++)
+        plan->sources[i].is_ignored = count_tensors(&plan->sources[i]) != 0;
+    for (size_t i = 0; i < list->count; i++) {
+        const char *name = name_of(list->shards[i].tensor);
+        if (!i || strcmp(name_of(list->shards[i - 1].tensor), name) != 0 || find_join(plan, name))
+            plan->sources[list->shards[i].source].is_ignored = false;
+    }
+}
+
 static size_t count_names(const struct shard_list *list)
 {
+    if (list->plan->atlas)
+        return list->plan->atlas->count;
     size_t count = list->shards ? 0 : count_tensors(list->plan->sources);
     for (size_t i = 0; i < list->count; i++)
         count +=
@@ -281,90 +399,10 @@ struct parts *plan_describe(const struct plan *plan, struct error *error)
     struct shard_list list = {plan, &parts->arena, NULL, 0};
     if (list_shards(&list, error) && (!plan->join_count || check_joins(&list, error)) &&
         parts_reserve(parts, plan->wanted ? plan->wanted_count : count_names(&list), error) &&
-        (plan->wanted ? describe_wanted : describe_all)(&list, parts, error))
+        (plan->wanted ? describe_wanted : describe_all)(&list, parts, error)) {
+        find_ignored(&list);
         return parts;
+    }
     parts_free(parts);
     return NULL;
-}
-
-/* Adds the place of a box of the part, whose `target` is one piece. */
-static bool place_box(const struct part *part, const struct tensord_range *target,
-                      const struct box *box, struct range_array *destination, struct error *error)
-{
-    struct tensord_tensor placed = part->tensor;
-    size_t first = destination->count;
-    uint64_t bytes;
-    placed.offset = target->offset;
-    if (!box_select(&placed, box, destination, &bytes, error))
-        return false;
-    for (size_t i = first; i < destination->count; i++)
-        destination->items[i].base = target->base;
-    return true;
-}
-
-static bool place_next(struct range_cursor *target, uint64_t bytes, struct range_array *destination,
-                       struct error *error)
-{
-    while (bytes) {
-        struct tensord_range range = range_cursor_take(target, bytes);
-        if (!range_array_append(destination, range, error))
-            return false;
-        bytes -= range.count * range.length;
-    }
-    return true;
-}
-
-static bool assign_part(const struct plan *plan, const struct part *part, struct error *error)
-{
-    const struct origin *origin = part->origin;
-    const struct tensord_range *target;
-    if (!part_target(part, &target))
-        return true;
-    struct box from;
-    struct box to;
-    for (size_t i = 0; i < part->tensor.rank; i++) {
-        from.starts[i] = origin->starts ? origin->starts[i] : 0;
-        to.starts[i] = 0;
-        from.extents[i] = to.extents[i] = part->tensor.dims[i];
-    }
-    struct range_cursor cursor = {target, 0};
-    size_t dim = origin->dim;
-    uint64_t shard_end = 0;
-    for (const struct shard *shard = origin->shards; shard < origin->shards + origin->count;
-         shard++) {
-        if (origin->count > 1) {
-            uint64_t shard_start = shard_end;
-            shard_end += shard->tensor->dims[dim];
-            uint64_t start = MAX(origin->starts[dim], shard_start);
-            uint64_t stop = MIN(origin->starts[dim] + part->tensor.dims[dim], shard_end);
-            if (start >= stop)
-                continue;
-            from.starts[dim] = start - shard_start;
-            to.starts[dim] = start - origin->starts[dim];
-            from.extents[dim] = to.extents[dim] = stop - start;
-        }
-        /* Unless the shards interleave in the part, each fills the next bytes of the target. */
-        struct plan_source *source = &plan->sources[shard->source];
-        uint64_t bytes;
-        if (!box_select(shard->tensor, &from, &source->selection, &bytes, error) ||
-            !(part->needs_one_piece ? place_box(part, target, &to, &source->destination, error)
-                                    : place_next(&cursor, bytes, &source->destination, error)))
-            return false;
-    }
-    return true;
-}
-
-bool plan_assign(const struct plan *plan, const struct parts *parts, struct error *error)
-{
-    for (const struct part *part = parts->items; part < parts->items + parts->count; part++)
-        if (!assign_part(plan, part, error))
-            return name_error(part->tensor.name, error);
-    return true;
-}
-
-void plan_source_release(struct plan_source *source)
-{
-    free(source->selection.items);
-    free(source->destination.items);
-    source->selection = source->destination = (struct range_array){0};
 }

@@ -1,10 +1,14 @@
 #include "client/lib/tensor/publish.h"
 
 #include "client/lib/op/call.h"
+#include "client/lib/op/watch.h"
 #include "client/lib/tensor/item.h"
 #include "client/lib/tensor/manifest.h"
+#include "client/lib/tensor/member.h"
 #include "client/lib/tensor/publish_group.h"
 #include "client/lib/tensor/publishing.h"
+
+#include <inttypes.h>
 
 static bool check(const struct tensord_publish_options *options, struct error *error)
 {
@@ -30,7 +34,7 @@ static bool check(const struct tensord_publish_options *options, struct error *e
 static bool start(tensord_op *op, const void *argument, struct error *error)
 {
     const struct tensord_publish_options *options = argument;
-    if (!check(options, error))
+    if (!check(options, error) || (options->shard_ranks && !watch_require(op, "shards", error)))
         return false;
     if (op->flags & TENSORD_GROUP)
         return publish_group(op, options, error);
@@ -59,8 +63,21 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
                         (struct bytes){options->user_data, options->user_data_size}, error);
 }
 
+static void warn_of_eviction(tensord_op *op)
+{
+    struct error note;
+    error_set(&note, STATUS_OK,
+              "keep_last has dropped \"%s\" step %" PRId64 " at once, because higher steps are "
+              "there: after a rollback, drop the name's steps first",
+              op->key.name, op->key.step);
+    if (op_keep_bytes(op, bytes_of_string(note.message), &note))
+        op->result.warning = op->result_bytes;
+}
+
 static void on_done(tensord_op *op, const Pb__Done *done)
 {
+    if (done->is_evicted)
+        warn_of_eviction(op);
     op->key.boot = op->client->connection.daemon.boot;
     op->key.publication = done->publication;
     request_conclude(op, done);
@@ -68,7 +85,6 @@ static void on_done(tensord_op *op, const Pb__Done *done)
 
 const struct op_type publish_type = {
     .name = "publish",
-    .options_size = sizeof(struct tensord_publish_options),
     .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_KEEP | TENSORD_DEAD |
              TENSORD_GROUP,
     .is_awaited_by_close = true,
@@ -76,11 +92,37 @@ const struct op_type publish_type = {
     .on_done = on_done,
 };
 
+/* For a rank's group, puts its own name in the key. */
+static bool name_key(const struct tensord_publish_options *options, struct op_key *key,
+                     struct member_name *member, struct error *error)
+{
+    if (options->max_unread || options->timeout_ns)
+        return error_set(error, STATUS_INVALID_ARGUMENT, "only a push waits for room");
+    if (!options->shard_ranks)
+        return !(options->shards || options->shard_rank || options->run) ||
+               error_set(error, STATUS_INVALID_ARGUMENT, "shards need the count of ranks");
+    if (options->shard_ranks > TENSORD_RANKS_MAX || options->shard_rank >= options->shard_ranks)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "there is no rank %" PRIu32 " of %" PRIu32
+                         ": ranks count from 0, and there may be up to %d",
+                         options->shard_rank, options->shard_ranks, TENSORD_RANKS_MAX);
+    key->name = member->text;
+    return member_name_of_shard(options->name, options->run, options->shard_rank, member, error);
+}
+
 tensord_status tensord_publish_at(const char *file, int line, const char *function,
                                   tensord_client *client,
-                                  const struct tensord_publish_options *options, tensord_op **op,
-                                  tensord_error **error_out)
+                                  const struct tensord_publish_options *given_options,
+                                  tensord_op **op, tensord_error **error_out)
 {
-    return op_call(client, &publish_type, (struct source_line){file, line, function}, options, op,
-                   error_out);
+    struct tensord_publish_options options;
+    struct member_name member;
+    struct error error;
+    if (!op_read_options(&options, sizeof(options), given_options, op, &error))
+        return api_fail(&error, error_out);
+    struct op_key key = {.space = options.space, .name = options.name, .step = options.step};
+    if (!name_key(&options, &key, &member, &error))
+        return api_fail(&error, error_out);
+    return op_run(client, &publish_type, (struct source_line){file, line, function}, &options, &key,
+                  op, error_out);
 }

@@ -157,8 +157,8 @@ static bool publish_plan(tensord_op *op, const struct tensord_publish_options *o
 bool publish_group(tensord_op *op, const struct tensord_publish_options *options,
                    struct error *error)
 {
-    if ((options->item_count && !options->items) || (options->metadata_size && !options->metadata) ||
-        (options->tree_size && !options->tree))
+    if ((options->item_count && !options->items) ||
+        (options->metadata_size && !options->metadata) || (options->tree_size && !options->tree))
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "the address of the items, the tree or the metadata is NULL");
     struct group_plan plan = {

@@ -1,5 +1,6 @@
 #include "client/lib/tensor/publishing.h"
 
+#include "client/lib/base/hash.h"
 #include "client/lib/op/allocate.h"
 #include "client/lib/op/call.h"
 #include "common/proto_convert.h"
@@ -43,7 +44,13 @@ bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
     publish.has_checksum = (op->flags & TENSORD_CHECKSUM) != 0;
     publish.keep_last = options->keep_last;
     publish.unhurried = (op->flags & TENSORD_MORE) != 0;
-    publish.snapshot = !(op->flags & TENSORD_LEND);
+    /* A push may be waiting for this one's release. */
+    publish.snapshot = !(op->flags & TENSORD_LEND) && !options->max_unread;
+    publish.tensors = op->flags & TENSORD_GROUP ? (uint32_t)options->item_count : 0;
+    if (options->shard_ranks || op->type->submit)
+        publish.member_of = (uint32_t)strlen(options->name);
+    if ((publish.ranks = options->shard_ranks))
+        publish.run = XXH3_64bits(options->run, strlen(options->run));
     publish.dies_with_client = (op->flags & OP_DIES_WITH_CLIENT) != 0;
     if (!layout_refusal(&op->layout))
         take_snapshot(op, &publish);
@@ -53,9 +60,9 @@ bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
     arena_init(&arena, SIZE_MAX);
     Pb__Request request = REQUEST(PUBLISH, .publish = &publish);
     bool ok = layout_to_proto(&op->layout, &arena, &publish.ranges, &publish.n_ranges, error) &&
-              request_send(op, &request, error);
+              (op->type->submit ? op->type->submit : request_send)(op, &request, error);
     arena_release(&arena);
-    if (ok && publish.snapshot)
+    if (ok && !(op->flags & TENSORD_LEND))
         op->client->snapshot_bytes += op->layout.bytes;
     return ok;
 }
