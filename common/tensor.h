@@ -9,6 +9,9 @@
 #define TENSOR_USER_DATA_MAX 4096
 #define TENSOR_FAILURE_MESSAGE_MAX 2048 /* a longer one is shortened */
 
+/* In the FAILED_PRECONDITION that answers a plain read of a name whose members have the data. */
+#define TENSOR_IS_IN_SHARDS "is published in shards"
+
 struct tensor_key {
     struct bytes space; /* the namespace */
     struct bytes name;

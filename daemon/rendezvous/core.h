@@ -141,6 +141,14 @@ static inline bool mode_is_question(enum read_mode mode)
     return mode == MODE_WATCH || mode == MODE_LIST;
 }
 
+/* Whether a request's failure is only an answer that its reader may act on, and gets no report. */
+static inline bool is_plain_no(const struct read_options *options, enum status status,
+                               const char *message)
+{
+    return mode_is_question(options->mode) || (options->no_wait && status == STATUS_NOT_FOUND) ||
+           (status == STATUS_FAILED_PRECONDITION && strstr(message, TENSOR_IS_IN_SHARDS));
+}
+
 /* Asks for rendezvous_on_time no later than this. */
 void wake_by(struct rendezvous *rv, int64_t time);
 

@@ -181,9 +181,9 @@ static struct failure failure_of(struct receive *receive)
 static void end_in_failure(struct receive *receive)
 {
     struct failure failure = failure_of(receive);
-    bool is_plain_no = mode_is_question(receive->options.mode) ||
-                       (receive->options.no_wait && failure.status == STATUS_NOT_FOUND);
-    tell_caller(receive, &(struct outcome){.failure = &failure, .deserves_report = !is_plain_no});
+    bool deserves_report = !is_plain_no(&receive->options, failure.status, receive->cause->message);
+    tell_caller(receive,
+                &(struct outcome){.failure = &failure, .deserves_report = deserves_report});
     bytes_free(&failure.reader_stack);
     receive_retire(receive);
 }

@@ -153,7 +153,7 @@ static bool fail_if_sharded(struct serve *serve)
             continue;
         struct error error;
         error_set(&error, STATUS_FAILED_PRECONDITION,
-                  "\"%.*s\" step %" PRId64 " is published in shards: pass its hosts as a list",
+                  "\"%.*s\" step %" PRId64 " " TENSOR_IS_IN_SHARDS ": pass its hosts as a list",
                   BYTES_FORMAT(serve->name->text), shard->step);
         fail_at(serve, &error, &shard->site, ROLE_PUBLISHED);
         return true;

@@ -306,8 +306,8 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
 {
     struct rendezvous *rv = serve->rv;
     /* On one host, the reader's own report has both halves. */
-    if (peer_is_self(serve->peer) || mode_is_question(serve->options.mode) ||
-        (serve->options.no_wait && status == STATUS_NOT_FOUND))
+    if (peer_is_self(serve->peer) ||
+        is_plain_no(&serve->options, status, diagnosis->account.message))
         return;
     const struct caller *producer = diagnosis->site ? diagnosis->site->caller : NULL;
     struct bytes account = bytes_of_string(diagnosis->account.message);

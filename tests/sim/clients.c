@@ -8,14 +8,17 @@
 
 struct tensor_key key_of(struct sim_key key)
 {
-    static const char *const names[] = {"w/a", "w/b", "w/"};
+    static const char *const names[] = {"w/a", "w/b", "w/", "w/a/@r/0", "w/a/@s/0", "w/a/@p"};
     return (struct tensor_key){bytes_of_string(key.is_shared ? "shared" : ""),
                                bytes_of_string(names[key.name]), key.step};
 }
 
 static struct sim_key choose_key(void)
 {
-    return (struct sim_key){one_in(6), one_in(4), one_in(3)};
+    struct sim_key key = {one_in(6), one_in(4) ? NAME_B : NAME_A, one_in(3)};
+    if (world.has_members && one_in(2))
+        key.name = one_in(2) ? NAME_ITEM : (enum sim_name)(NAME_SHARD + below(2));
+    return key;
 }
 
 static struct call call_of(struct host *host, int user, struct sim_key key, uint64_t tag)
@@ -61,6 +64,10 @@ static void publish(struct host *host, int user)
     tensor->has_user_data = one_in(5);
     tensor->keep = one_in(10);
     tensor->readers = 1 + one_in(4);
+    if (tensor->key.name == NAME_ITEM) {
+        tensor->keep = false;
+        tensor->readers = 1;
+    }
     if (one_in(15))
         tensor->meta = (struct tensor_meta){.dtype = DTYPE_UINT8, .dead = true};
     for (size_t i = 0; i < TENSOR_BYTES; i++)
@@ -77,6 +84,11 @@ static void publish(struct host *host, int user)
     request.dies_with_caller = tensor->dies_with_caller = one_in(6);
     request.keep_last = tensor->keeps_last = one_in(10);
     request.ttl = one_in(4) ? SECOND : 0;
+    tensor->expires_at = world.now + (request.ttl ? request.ttl : host->settings.timeouts.ttl);
+    if (tensor->key.name >= NAME_SHARD)
+        request.label = (struct label){.member_of = sizeof("w/a") - 1,
+                                       .ranks = tensor->key.name != NAME_ITEM,
+                                       .run = tensor->key.name};
     request.has_checksum = one_in(6);
     trace("%s publishes tensor %d as name %d step %" PRId64, host->name, tensor->serial,
           tensor->key.name, tensor->key.step);
@@ -107,6 +119,24 @@ static void choose_options(struct read *read)
     }
 }
 
+static void choose_watch(struct read *read)
+{
+    const struct tensor *last =
+        world.tensor_count ? &world.tensors[below(world.tensor_count)] : NULL;
+    read->options =
+        (struct read_options){.mode = MODE_WATCH, .no_wait = one_in(4), .newest = one_in(2)};
+    read->required_boot = 0;
+    read->key.name = one_in(8) ? NAME_B : NAME_A;
+    pb__watch__init(&read->watch);
+    read->watch.queue = one_in(3);
+    read->watch.limit = (uint32_t)below(3);
+    read->watch.ignores_failures = one_in(2);
+    if (last && one_in(2)) {
+        read->watch.boot = last->boot;
+        read->watch.after = last->number;
+    }
+}
+
 static void receive(struct host *host, int user)
 {
     if (world.read_count == READS_MAX)
@@ -116,12 +146,19 @@ static void receive(struct host *host, int user)
                           .user = user};
     read->key = choose_key();
     choose_options(read);
+    uint8_t question[64];
+    size_t question_size = 0;
+    if (read->options.mode == MODE_WATCH || (world.has_members && one_in(3))) {
+        choose_watch(read);
+        question_size = pb__watch__pack(&read->watch, question);
+    }
     struct tensor_meta expected = choose_meta();
     struct receive_request request = {
         .route = host->routes[read->source->number],
         .options = read->options,
         .boot = read->required_boot,
         .confirm_later = read->holds,
+        .question = {question, question_size},
     };
     request.timeout = (int64_t)(1 + below(100)) * 100 * MILLISECOND;
     request.buffer = whole(read->buffer, one_in(2) ? TENSOR_BYTES : 16 * below(2));
@@ -188,19 +225,21 @@ static void disturb(struct host *host, int user)
     struct sim_key key = choose_key();
     uint64_t kind = below(7);
     if (kind % 2)
-        key.name = 2;
+        key.name = NAME_PREFIX;
     struct call call = call_of(host, user, key, PROMISE_TAGS + ++world.promise_count);
     struct fail_request failure = {STATUS_INTERNAL, bytes_of_string("broken"), SECOND, kind == 1};
     struct error error;
     trace("%s disturbs name %d step %" PRId64 " in way %" PRIu64, host->name, key.name, key.step,
           kind);
+    enum remove_scope scope = kind == 3 ? REMOVE_PREFIX : REMOVE_KEY;
+    if (kind == 2 && one_in(3))
+        scope = REMOVE_NAME;
     if (kind <= 3)
-        oracle_on_removal(host, user, key, kind == 3, kind >= 2);
+        oracle_on_removal(host, user, key, scope != REMOVE_KEY, kind >= 2);
     if (kind <= 1)
         fail(host, user, key, &call, &failure);
     else if (kind <= 3)
-        rendezvous_remove(host->rv, &call, kind == 2 ? REMOVE_KEY : REMOVE_PREFIX,
-                          oracle_on_removed, &error);
+        rendezvous_remove(host->rv, &call, scope, oracle_on_removed, &error);
     else if (kind == 4)
         host_replace_caller(host, user);
     else if (kind == 5)

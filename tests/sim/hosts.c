@@ -109,7 +109,20 @@ static void free_ranges(struct range_list *ranges)
     free(ranges);
 }
 
+static char *list(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
+                  struct error *error)
+{
+    (void)rv;
+    (void)page;
+    char *listing = calloc(1, prefix->space.size + 1);
+    if (listing)
+        return memcpy(listing, prefix->space.data, prefix->space.size);
+    error_no_memory(error);
+    return NULL;
+}
+
 static const struct rendezvous_io io = {
+    .list = list,
     .now = read_clock,
     .wake_at = wake_at,
     .digest = start_digest,

@@ -115,6 +115,7 @@ static void run_schedule(uint64_t seed)
 
     world.failures_per_thousand = one_in(3) ? (unsigned)below(40) : 0;
     world.has_liars = one_in(8);
+    world.has_members = one_in(3);
     uint64_t faults_per_thousand = one_in(4) ? 0 : below(40);
     uint64_t calls_per_thousand = 50 + below(300);
     for (int step = 0; step < STEPS; step++)
@@ -160,8 +161,8 @@ int main(int count, char **arguments)
     for (int status = 0; status < STATUS_COUNT; status++)
         if (world.outcomes[status])
             printf(" %s %" PRIu64, status_name(status), world.outcomes[status]);
-    printf("; link resets %" PRIu64 "; parts %" PRIu64 "; upgrades %" PRIu64 "\nsim: %" PRIu64
-           " passed, 0 failed\n",
-           world.resets, world.parts, world.upgrades, schedules);
+    printf("; link resets %" PRIu64 "; parts %" PRIu64 "; upgrades %" PRIu64 "; news %" PRIu64
+           "\nsim: %" PRIu64 " passed, 0 failed\n",
+           world.resets, world.parts, world.upgrades, world.sightings, schedules);
     return EXIT_SUCCESS;
 }

@@ -1,4 +1,5 @@
 /* Simulated links: link_io on one side, and the deliveries that follow on the other. */
+#include "common/peer_features.h"
 #include "tests/sim/sim.h"
 
 #include <inttypes.h>
@@ -137,6 +138,7 @@ static void know_peer(struct end *end)
 
 static void announce(struct end *end)
 {
+    rendezvous_peer_set_features(end->peer, one_in(50) ? 0 : PEER_FEATURES_KNOWN);
     rendezvous_link_up(end->peer, &io, end, "sim", end->other->session);
     rendezvous_route_bind(end->host->routes[end->other->host->number], end->peer);
 }

@@ -38,6 +38,71 @@ static bool asks_for(const struct read *read, const struct tensor *tensor)
             (read->options.publication == tensor->number && read->required_boot == tensor->boot));
 }
 
+static bool is_watched(const struct read *read, const struct tensor *tensor)
+{
+    const struct sim_key *key = &read->key;
+    enum sim_name base = tensor->key.name >= NAME_SHARD ? NAME_A : tensor->key.name;
+    return tensor->number > (read->watch.boot == tensor->boot ? read->watch.after : 0) &&
+           tensor->host == read->source && base == key->name &&
+           read->watch.queue == (tensor->key.name == NAME_ITEM) &&
+           tensor->key.is_shared == key->is_shared &&
+           (key->is_shared || tensor->user == read->user) &&
+           (read->options.newest ? tensor->key.step >= key->step : tensor->key.step == key->step);
+}
+
+static bool was_gone_for(const struct read *read, const struct tensor *tensor)
+{
+    return tensor->gone_for_reads_from &&
+           (size_t)(read - world.reads) + 1 >= tensor->gone_for_reads_from;
+}
+
+static void check_news(const struct read *read, uint64_t boot, const Pb__News *news)
+{
+    size_t matches = 0;
+    for (size_t i = 1; i < news->n_items; i++)
+        REQUIRE(news->items[i - 1]->publication < news->items[i]->publication,
+                "news is in the order of publication");
+    for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++) {
+        if (tensor->boot != boot || !is_watched(read, tensor))
+            continue;
+        bool is_told = false;
+        for (size_t i = 0; i < news->n_items; i++)
+            is_told |= news->items[i]->publication == tensor->number &&
+                       news->items[i]->step == tensor->key.step;
+        matches += is_told;
+        REQUIRE(!is_told || !was_gone_for(read, tensor), "a removal takes effect at once");
+        REQUIRE(is_told || tensor->number > news->cursor || !tensor->keep ||
+                    tensor->may_be_dropped || tensor->is_released ||
+                    world.now >= tensor->expires_at,
+                "a cursor passes over nothing");
+    }
+    REQUIRE(matches == news->n_items, "news tells only what the reader asks for, and may read");
+    REQUIRE(news->n_items || news->has_more || read->options.no_wait, "a watch waits for news");
+    world.sightings += matches;
+}
+
+static void check_answer(const struct read *read, const struct outcome *outcome)
+{
+    if (world.has_liars)
+        return;
+    if (read->options.mode == MODE_LIST) {
+        const char *space = read->key.is_shared ? "shared" : read->caller->caller.user;
+        REQUIRE(bytes_equal(outcome->user_data, bytes_of_string(space)),
+                "a listing is of the namespace that was asked for");
+        return;
+    }
+    struct arena arena;
+    unsigned failures_per_thousand = world.failures_per_thousand;
+    world.failures_per_thousand = 0;
+    arena_init(&arena, SIZE_MAX);
+    const Pb__News *news =
+        pb__news__unpack(&arena.allocator, outcome->user_data.size, outcome->user_data.data);
+    REQUIRE(news, "news unpacks");
+    check_news(read, outcome->boot, news);
+    arena_release(&arena);
+    world.failures_per_thousand = failures_per_thousand;
+}
+
 static bool is_exactly(const struct read *read, const struct outcome *outcome,
                        const struct tensor *tensor)
 {
@@ -86,12 +151,15 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
         REQUIRE_IF_HONEST(status != STATUS_DATA_LOSS, "content arrives unharmed");
         return;
     }
+    if (read->options.mode >= MODE_WATCH) {
+        check_answer(read, outcome);
+        return;
+    }
     size_t candidates = 0;
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
         if (asks_for(read, tensor) && is_exactly(read, outcome, tensor))
             read->tensor = candidates++ ? NULL : tensor;
-    REQUIRE_IF_HONEST(!read->tensor || !read->tensor->gone_for_reads_from ||
-                          (size_t)(read - world.reads) + 1 < read->tensor->gone_for_reads_from,
+    REQUIRE_IF_HONEST(!read->tensor || !was_gone_for(read, read->tensor),
                       "a removal takes effect at once");
     REQUIRE_IF_HONEST(candidates,
                       "a success has exactly what was published, by someone it may read");
@@ -99,6 +167,11 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
     REQUIRE(read->caller, "a client that has gone uses no share");
     if (!read->is_held)
         read->unwritten_at = ++read->caller->caller.events_end;
+}
+
+static bool is_shard(const struct tensor *tensor)
+{
+    return tensor->key.name == NAME_SHARD || tensor->key.name == NAME_SHARD_OF_OTHER_RUN;
 }
 
 static bool is_unheard(struct caller *caller)
@@ -119,8 +192,9 @@ void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *o
     tensor->is_answered = true;
     tensor->number = outcome->publication;
     for (struct tensor *other = world.tensors; other < tensors_end(); other++)
-        other->may_be_dropped |= tensor->keeps_last && other->host == tensor->host &&
-                                 other->key.name == tensor->key.name;
+        other->may_be_dropped |=
+            tensor->keeps_last && other->host == tensor->host &&
+            (other->key.name == tensor->key.name || (is_shard(tensor) && is_shard(other)));
 }
 
 void oracle_on_removed(struct caller *caller, uint64_t tag, uint64_t count,
@@ -137,12 +211,21 @@ static void doom(struct tensor *tensor, bool is_certain)
         tensor->gone_for_reads_from = world.read_count + 1;
 }
 
+static bool is_reached(const struct tensor *tensor, enum sim_name name, bool at_all_steps)
+{
+    if (name == tensor->key.name)
+        return true;
+    if (tensor->key.name == NAME_ITEM && !at_all_steps)
+        return false;
+    return name == NAME_PREFIX || (name == NAME_A && tensor->key.name >= NAME_SHARD);
+}
+
 void oracle_on_removal(const struct host *host, int user, struct sim_key key, bool at_all_steps,
                        bool is_certain)
 {
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
         if (tensor->host == host && tensor->key.is_shared == key.is_shared &&
-            (key.name == 2 || tensor->key.name == key.name) && tensor->user == user &&
+            is_reached(tensor, key.name, at_all_steps) && tensor->user == user &&
             (at_all_steps || tensor->key.step == key.step))
             doom(tensor, is_certain);
 }
@@ -214,11 +297,14 @@ static bool check_listed(void *host, const struct listed_key *item)
         REQUIRE_IF_HONEST(tensor->keep || world.has_lapsed ||
                               item->readers_left <= tensor->readers - tensor->confirmed,
                           "a confirmation reaches the sender");
-        for (struct read *read = world.reads; read < reads_end(); read++)
+        bool is_claimed = !item->keep && item->claims == item->readers_left;
+        for (struct read *read = world.reads; read < reads_end(); read++) {
+            bool is_watch = read->options.mode == MODE_WATCH;
             REQUIRE_IF_HONEST(
-                read->has_ended || !asks_for(read, tensor) ||
-                    (takes_share(read) && !item->keep && item->claims == item->readers_left),
+                read->has_ended || !(is_watch ? is_watched : asks_for)(read, tensor) ||
+                    (is_claimed && (is_watch ? read->watch.queue : takes_share(read))),
                 "no reader waits for a tensor that is there");
+        }
     }
     return true;
 }

@@ -7,6 +7,7 @@
 
 #include "daemon/rendezvous/inspect.h"
 #include "daemon/rendezvous/link.h"
+#include "proto/watch.pb-c.h"
 
 #define HOSTS 3
 #define USERS 2
@@ -26,9 +27,19 @@ struct sim_caller {
     uint64_t written; /* of its events */
 };
 
+/* The last three are members of the first. */
+enum sim_name {
+    NAME_A,
+    NAME_B,
+    NAME_PREFIX,
+    NAME_SHARD,
+    NAME_SHARD_OF_OTHER_RUN,
+    NAME_ITEM,
+};
+
 struct sim_key {
     bool is_shared; /* in the namespace that every user may use */
-    int name;
+    enum sim_name name;
     int64_t step;
 };
 
@@ -43,6 +54,7 @@ struct tensor {
     bool has_user_data;
     bool keep;
     uint32_t readers;
+    int64_t expires_at; /* at the earliest */
 
     bool is_answered;
     uint64_t number; /* 0 unless it was listed */
@@ -65,6 +77,7 @@ struct read {
     uint64_t required_boot;
     bool has_selection; /* then it reads every second byte of the first 16 */
     bool holds;
+    Pb__Watch watch;
     int64_t latest_end;
     uint8_t buffer[TENSOR_BYTES];
 
@@ -136,6 +149,7 @@ struct world {
     unsigned failures_per_thousand; /* of allocations, registrations and writes */
     bool has_lapsed;                /* a claim may have lapsed, so a share may be read twice */
     bool has_liars;                 /* peers garble messages, so only safety is promised */
+    bool has_members;               /* clients also publish shards and items, and watch more */
     long live_allocations;
 
     struct host hosts[HOSTS];
@@ -151,6 +165,7 @@ struct world {
     uint64_t resets;
     uint64_t parts;
     uint64_t upgrades;
+    uint64_t sightings; /* items of news */
 };
 
 extern struct world world;
@@ -210,7 +225,7 @@ void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason
                         bool is_snapshot);
 void oracle_on_removed(struct caller *caller, uint64_t tag, uint64_t count,
                        const struct error *error);
-/* The user is about to remove its tensors at a key, or under name 2 at one step or at all. */
+/* The user is about to remove its tensors of a name or under the prefix, at one step or at all. */
 void oracle_on_removal(const struct host *host, int user, struct sim_key key, bool at_all_steps,
                        bool is_certain);
 void oracle_on_caller_gone(const struct host *host, int user);
