@@ -2,6 +2,7 @@
 MICROMAMBA ?= micromamba
 CONDA_PREFIX_DIR ?= $(CACHE)/conda
 RDMA_CORE_DIR ?= $(CACHE)/rdma-core
+JAX_DIR ?= $(CACHE)/jax
 CONDA_PACKAGES := python=3.12 numpy pip pytest pytorch-cpu ray-core ruff safetensors setuptools
 
 # $(call conda_environment,FOLDER,PACKAGES) installs them, unless they are all there.
@@ -11,14 +12,19 @@ for package in $(2); do ls "$(1)"/conda-meta/$${package%=*}-[0-9]*.json >/dev/nu
 	exec $(MICROMAMBA) $$action -q -y -p "$(1)" --override-channels -c conda-forge $(2); }; done
 endef
 
-.PHONY: conda-environment rdma-core-environment lint-python test-rdma-core test-symbolize-conda
+.PHONY: conda-environment jax-environment rdma-core-environment lint-python test-rdma-core \
+	test-symbolize-conda
 conda-environment:
 	@$(call conda_environment,$(CONDA_PREFIX_DIR),$(CONDA_PACKAGES))
+
+jax-environment:
+	@export CONDA_OVERRIDE_CUDA=; $(call conda_environment,$(JAX_DIR),python=3.12 jax pytest)
 
 rdma-core-environment:
 	@$(call conda_environment,$(RDMA_CORE_DIR),rdma-core)
 
-test-python-conda: conda-environment
+test-python-conda bench-queues: conda-environment
+test-python-jax: jax-environment
 
 test-symbolize-conda: conda-environment
 	@TORCH_PYTHON=$(CONDA_PREFIX_DIR)/bin/python $(MAKE) symbolize-tests

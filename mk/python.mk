@@ -5,7 +5,8 @@ PYTHON_FILES := $(patsubst client/python/%,$(BUILD)/python/%,\
 	$(wildcard $(addprefix client/python/tensord/,*.py *.pyi py.typed)))
 PYTHON_TEST = PYTHONPATH=$(abspath $(BUILD)/python) TENSORD_BUILD=$(BUILD)
 
-.PHONY: python wheel test-python test-python-asan test-python-conda test-python-rdma
+.PHONY: python wheel test-python test-python-asan test-python-conda test-python-jax \
+	test-python-rdma python-long bench-queues
 
 python: $(PYTHON_FILES) $(addprefix $(PYTHON_PACKAGE)/,_native.abi3.so bin/tensord bin/tensorctl)
 
@@ -28,14 +29,15 @@ wheel: python
 		--no-index --wheel-dir $(BUILD)/dist .
 
 test-python: python
-	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not rdma' $(IN_PARALLEL)
+	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m 'not conda and not jax and not rdma' $(IN_PARALLEL)
 
 # The interpreter was not built with the sanitizer, and does not free everything at exit.
 ifeq ($(VARIANT),asan)
 test-python-asan: python
 	$(PYTHON_TEST) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(PYTHON) -m pytest tests/python -m 'not conda and not rdma' --capture=sys $(IN_PARALLEL) \
+		$(PYTHON) -m pytest tests/python -m 'not conda and not jax and not rdma' --capture=sys \
+		$(IN_PARALLEL) \
 		--ignore tests/python/test_install.py --ignore tests/python/test_examples.py
 else
 test-python-asan:
@@ -43,8 +45,20 @@ test-python-asan:
 endif
 
 # The same module, on conda-forge's Python and current PyTorch, with Ray and safetensors.
-test-python-conda: python
-	$(PYTHON_TEST) $(CONDA_PREFIX_DIR)/bin/python -m pytest tests/python -m 'not debian and not rdma'
+test-python-conda: python test-python-jax
+	$(PYTHON_TEST) $(CONDA_PREFIX_DIR)/bin/python -m pytest tests/python \
+		-m 'not debian and not jax and not rdma'
+
+# In an environment of its own, which has no PyTorch.
+test-python-jax: python
+	$(PYTHON_TEST) $(JAX_DIR)/bin/python -m pytest tests/python/test_jax.py
+
+# The seeded tests of trees and of resharding, with a hundred times as many cases.
+python-long: python
+	$(PYTHON_TEST) TENSORD_TEST_ROUNDS=100 $(PYTHON) -m pytest tests/python -k random -m 'not conda'
+
+bench-queues: python
+	@$(PYTHON_TEST) $(CONDA_PREFIX_DIR)/bin/python tests/bench/queues.py $(BENCH_FLAGS)
 
 test-python-rdma: python
 	$(PYTHON_TEST) $(PYTHON) -m pytest tests/python -m rdma

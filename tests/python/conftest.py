@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("support")
 MARKERS = {
     "conda": "needs conda-forge's PyTorch, Ray or safetensors",
     "debian": "needs running only once, with the system's Python",
+    "jax": "needs conda-forge's JAX",
     "rdma": "boots the lab",
 }
 

@@ -8,6 +8,7 @@ import numpy as np
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PATIENCE = 120
+ROUNDS = int(os.environ.get("TENSORD_TEST_ROUNDS", 1))  # multiplies the cases of seeded tests
 
 
 def eventually(condition):
@@ -29,6 +30,19 @@ def same(got, expected):
     if isinstance(expected, dict):
         return list(got) == list(expected) and all(same(got[key], expected[key]) for key in got)
     return got.dtype == expected.dtype and np.array_equal(got, expected)
+
+
+def same_tree(got, expected):
+    """Of the same types throughout, and with floats compared by their text."""
+    if isinstance(expected, np.ndarray):
+        return same(got, expected)
+    if type(got) is not type(expected):
+        return False
+    if isinstance(expected, dict):
+        return same_tree(list(got.items()), list(expected.items()))
+    if isinstance(expected, list | tuple):
+        return len(got) == len(expected) and all(map(same_tree, got, expected))
+    return repr(got) == repr(expected)
 
 
 def sent_bytes(td):

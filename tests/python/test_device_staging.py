@@ -57,3 +57,9 @@ def test_blocks_are_staged_and_cannot_be_lent(a, b, torch, device):
     assert ours[1].tolist() == [[-10, -11], [0, 0], [0, 0], [-2, -3]]
     with pytest.raises(tensord.InvalidArgumentError, match="shared memory"):
         a.publish("lent", theirs[0], lend=True)
+
+
+def test_casts_go_through_the_stage(a, b, torch, device):
+    x, out = torch.arange(12.0).view(3, 4) / 7, device.put(torch.zeros(3, 4))
+    b.receive(a.publish("x", device.put(x), dtype=torch.bfloat16), out=out, cast=True)
+    assert torch.equal(out, x.bfloat16().float())

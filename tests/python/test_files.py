@@ -1,6 +1,7 @@
 """Files in place of tensors."""
 
 import json
+import os
 import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +82,7 @@ def test_wrong_files_are_refused(a, tmp_path):
         a.publish("x", File(tmp_path / "text"))
     with pytest.raises(tensord.InvalidArgumentError, match="lent"):
         a.publish("x", File(tmp_path / "text"), lend=True)
-    with pytest.raises(tensord.InvalidArgumentError, match="'raw', not 'pt'"):
+    with pytest.raises(tensord.InvalidArgumentError, match="'files', not 'pt'"):
         File("x", format="pt")
     assert a.ls() == []
 
@@ -118,3 +119,20 @@ def test_ctrl_c_ends_a_stream_to_a_file(a, b, script, tmp_path):
     reader.send_signal(signal.SIGINT)
     assert reader.communicate(timeout=PATIENCE)[0] == "interrupted\n"
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_folder_verbatim_and_what_is_left_out(a, b, tmp_path, caplog, streamed):
+    source, out = File(tmp_path / "in", format="files"), File(tmp_path / "out")
+    (source.path / "sub").mkdir(parents=True)
+    (source.path / "sub/config.json").write_text("{}")
+    os.mkfifo(source.path / "a\x1bpipe")
+    if streamed:
+        with ThreadPoolExecutor() as threads:
+            reader = threads.submit(b.receive_file_stream, a.address, "f", out=out)
+            a.publish_stream("f", source, timeout=PATIENCE)
+            reader.result()
+    else:
+        b.receive(a.publish("f", source), out=out)
+    assert (out.path / "sub/config.json").read_text() == "{}" and os.listdir(out.path) == ["sub"]
+    assert "pipe" in caplog.messages[0] and caplog.messages[0].isprintable()

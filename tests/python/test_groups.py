@@ -34,8 +34,8 @@ def test_a_group_arrives_whole_by_keys_or_in_place(a, b):
 def test_a_group_is_published_whole_or_not_at_all(a):
     with pytest.raises(TypeError):
         a.publish("g", {"good": numbers(3), "bad": object()})
-    with pytest.raises(TypeError, match="keys of a group"):
-        a.publish("g", {1: numbers(3)})
+    with pytest.raises(TypeError, match="keys are strings or integers"):
+        a.publish("g", {1.5: numbers(3)})
     assert a.ls() == []
 
 
@@ -48,6 +48,9 @@ def test_a_group_is_published_whole_or_not_at_all(a):
         ({"out": {"w": numbers(64, 8)}}, tensord.InvalidArgumentError, r"'w' .*\[8,64\].*\[64,8\]"),
         ({"index": {"w": slice(9)}}, tensord.OutOfRangeError, "dimension 0 of 'w'"),
         ({"index": {"w": slice(0, 8, 2)}}, tensord.InvalidArgumentError, "without a step"),
+        ({"index": {"w": [0, 8]}}, tensord.OutOfRangeError, "8 is outside dimension 0 of 'w'"),
+        ({"index": {"w": ([0], [1])}}, tensord.InvalidArgumentError, "more than one list"),
+        ({"index": {"w": [True]}}, tensord.InvalidArgumentError, "not True"),
         ({"index": slice(1)}, tensord.InvalidArgumentError, "this is a group"),
     ],
 )
@@ -112,6 +115,28 @@ def test_any_slice_of_any_sharding(a, b, c):
         got = b.gather(refs, dim=dim, index={"k": index} if grouped else index)
         assert same(got["k"] if grouped else got, x[index])
     eventually(lambda: not (a.ls() or b.ls() or c.ls()))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [2, -1, (1, 2, 3), np.s_[..., 0], [4, 0, 1, 4], np.s_[1:4, [5, -6]], np.s_[3, [1, 0]], []]
+    + [np.int64(1), np.array([2, 1]), range(0, 5, 2)],
+    ids=repr,
+)
+def test_an_index_of_integers_and_lists(a, b, c, index, monkeypatch):
+    monkeypatch.setattr(tensord._plan, "WAVE_BYTES", 100)
+    x = numbers(5, 6, 7)
+    refs = [a.publish("x", x[:, :2], keep=True), c.publish("x", x[:, 2:], keep=True)]
+    expected = np.asarray(x[index])
+    for out in None, np.zeros_like(expected), np.zeros(expected.shape[::-1], "f4").T:
+        assert same(b.gather(refs, dim=1, index=index, out=out), expected)
+
+
+def test_only_the_chosen_experts_cross(a, b):
+    x = numbers(16, 64, 64)
+    ref = a.publish("x", x)
+    with sending(a, x.nbytes // 8, x.nbytes // 8):
+        assert same(b.receive(ref, index=[11, 2]), x[[11, 2]])
 
 
 def test_only_the_slice_crosses(a, b):
@@ -192,6 +217,25 @@ def test_blocks_scatter_to_other_numbers(a, b, shared):
     b.receive(ref, out=tensord.Blocks(ours, [4, 5]), index=np.s_[:, 1:])
     assert same(ours, expected)
     assert b.receive(a.publish("none", tensord.Blocks(theirs, []))).shape == (3, 0, 4, 8)
+
+
+@pytest.mark.parametrize(
+    "order", [(0, 1, 3, 2, 4), (1, 0, 2, 3, 4), (3, 1, 2, 0, 4), (0, 1, 2, 4, 3)]
+)
+def test_permuted_blocks_are_lent_and_filled(a, b, order):
+    def caches(td):
+        """Blocks, keys or values, tokens, heads, and a head's width; stored in another order."""
+        stored = [td.empty([(6, 2, 4, 3, 16)[dim] for dim in order]) for _ in "ab"]
+        return [each.transpose(np.argsort(order)) for each in stored]
+
+    theirs, ours, x = caches(a), caches(b), numbers(2, 6, 2, 4, 3, 16)
+    for layer in range(2):
+        theirs[layer][...], ours[layer][...] = x[layer], -1
+    loan = a.publish("kv", tensord.Blocks(theirs, [5, 0, 3]), lend=True, readers=2)
+    assert same(b.receive(loan), x[:, [5, 0, 3]])
+    b.receive(loan, out=tensord.Blocks(ours, [1, 4, 2]))
+    assert same(np.stack(ours)[:, [1, 4, 2]], x[:, [5, 0, 3]])
+    assert (np.stack(ours)[:, [0, 3, 5]] == -1).all()
 
 
 def test_wrong_blocks_are_refused(a):

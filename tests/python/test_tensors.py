@@ -103,8 +103,8 @@ def test_buffers_and_dlpack(a, b):
 
 
 def test_what_is_no_tensor_is_refused_by_name(a):
-    with pytest.raises(TypeError, match="list is no tensor"):
-        a.publish("x", [1, 2])
+    with pytest.raises(TypeError, match="set is no tensor"):
+        a.publish("x", {1, 2})
     with pytest.raises(tensord.InvalidArgumentError, match="datetime64"):
         a.publish("x", np.zeros(2, "datetime64[s]"))
     with pytest.raises(tensord.InvalidArgumentError, match="readers"):

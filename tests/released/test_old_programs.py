@@ -21,6 +21,8 @@ LEFT_OUT = {
     "test_a_shard_that_goes_between_opening_and_reading": "patches a private module",
     "test_background_threads_end_with_their_clients": "counts the package's own threads",
     "(test_an_index_must_agree_with_its_shards and changes2)": "refuses what loaders take",
+    "test_a_group_is_published_whole_or_not_at_all": "expects an integer key to be refused",
+    "test_what_is_no_tensor_is_refused_by_name": "expects a list to be refused",
 }
 
 

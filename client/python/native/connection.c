@@ -170,6 +170,9 @@ static PyObject *connection_add_archive(PyObject *self, PyObject *args)
 static PyMethodDef methods[] = {
     NAMED_METHOD("publish", connection_publish),
     NAMED_METHOD("receive", connection_receive),
+    NAMED_METHOD("push", connection_push),
+    NAMED_METHOD("pull", connection_pull),
+    NAMED_METHOD("subscribe", connection_subscribe),
     NAMED_METHOD("fail", connection_fail),
     NAMED_METHOD("remove", connection_remove),
     NAMED_METHOD("promise", connection_promise),

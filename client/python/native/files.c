@@ -20,10 +20,24 @@ static bool is_interrupted(void *Py_UNUSED(context))
     return has_raised;
 }
 
+/* An interrupt meanwhile stays set, as in is_interrupted. */
+static void log_warning(void *Py_UNUSED(context), const char *text)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+    if (!PyErr_Occurred()) {
+        PyObject *files = PyImport_ImportModule("tensord._files");
+        PyObject *result = files ? PyObject_CallMethod(files, "log_warning", "y", text) : NULL;
+        Py_XDECREF(result);
+        Py_XDECREF(files);
+    }
+    PyGILState_Release(state);
+}
+
 struct tensord_file_options file_options(void)
 {
     return (struct tensord_file_options){.size = sizeof(struct tensord_file_options),
-                                         .should_stop = is_interrupted};
+                                         .should_stop = is_interrupted,
+                                         .on_warning = log_warning};
 }
 
 static PyObject *none_or_raise(tensord_status status, tensord_error *error)
@@ -83,7 +97,8 @@ NAMED_FUNCTION(connection_publish_file_stream)
 {
     struct tensord_stream_options options = {.size = sizeof(options)};
     struct tensord_file_options input = file_options();
-    if (!PARSE_NAMED(STREAM_WRITER_ARGUMENTS(options), ARGUMENT("path", as_path, &input.path)))
+    if (!PARSE_NAMED(STREAM_WRITER_ARGUMENTS(options), ARGUMENT("path", as_path, &input.path),
+                     ARGUMENT("format", as_uint32, &input.format)))
         return NULL;
     tensord_error *error = NULL;
     tensord_status status;

@@ -1,5 +1,12 @@
-/* Starts gathers, broadcasts and streams, and writes and reads streams. */
+/* Starts gathers, pulls, broadcasts and streams, and writes and reads streams. */
 #include "client/python/native/native.h"
+
+struct subscription_object {
+    PyObject ob_base;
+    tensord_subscription *subscription;
+};
+
+#define SUBSCRIPTION(object) (((struct subscription_object *)(object))->subscription)
 
 static bool parse_sources(PyObject *list, struct arena *arena,
                           struct tensord_gather_options *options)
@@ -40,12 +47,18 @@ NAMED_FUNCTION(connection_gather)
 {
     struct tensord_gather_options options = {.size = sizeof(options), .flags = TENSORD_ASYNC};
     PyObject *sources = NULL, *joins = NULL, *opened = NULL, *parts = NULL;
+    PyObject *hosts = NULL, *subscription = NULL, *keys = NULL;
     if (!PARSE_NAMED(KEY_ARGUMENTS(options), LOOKUP_ARGUMENTS(options), READER_ARGUMENTS(options),
                      ARGUMENT("sources", as_object, &sources), ARGUMENT("joins", as_object, &joins),
+                     ARGUMENT("hosts", as_object, &hosts), ARGUMENT("keys", as_object, &keys),
+                     ARGUMENT("subscription", as_object, &subscription),
                      ARGUMENT("opened", as_object, &opened), ARGUMENT("parts", as_object, &parts)))
         return NULL;
     if (opened && !Py_IS_TYPE(opened, op_type))
         return PyErr_Format(PyExc_TypeError, "`opened` is no operation");
+    if (subscription && !Py_IS_TYPE(subscription, subscription_type))
+        return PyErr_Format(PyExc_TypeError, "`subscription` is none");
+    options.subscription = subscription ? SUBSCRIPTION(subscription) : NULL;
     options.opened = opened ? OP(opened) : NULL;
     if (options.mode == TENSORD_READ)
         options.flags |= TENSORD_CONFIRM_LATER;
@@ -53,25 +66,77 @@ NAMED_FUNCTION(connection_gather)
     arena_init(&arena, SIZE_MAX / 2);
     PyObject *result = NULL;
     if (parse_sources(sources, &arena, &options) && parse_joins(joins, &arena, &options) &&
-        parse_parts(parts, &arena, &options.parts, &options.part_count))
+        parse_strings(hosts, "hosts", &arena, &options.hosts, &options.host_count) &&
+        parse_strings(keys, "keys", &arena, &options.keys, &options.key_count) &&
+        parse_parts(parts, &arena, &options.parts, &options.part_count) &&
+        parse_picks(parts, &arena, &options.picks, &options.pick_count))
         result = START(tensord_gather_at, NO_C_SITE, CLIENT(self), &options);
     arena_release(&arena);
     return op_as_receive(result, options.mode, parts);
 }
 
-static bool parse_hosts(PyObject *list, struct arena *arena,
-                        struct tensord_broadcast_options *options)
+static PyObject *subscribe(PyObject *self, const struct tensord_subscribe_options *options)
 {
-    Py_ssize_t count = PyList_Size(list);
-    const char **hosts = count < 0 ? NULL : scratch(arena, count, sizeof(*hosts));
-    if (!hosts)
-        return false;
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!PyArg_Parse(PyList_GetItem(list, i), "s;`hosts` is a list of peers", &hosts[i]))
-            return false;
-    options->hosts = hosts;
-    options->host_count = count;
-    return true;
+    PyObject *object = PyType_GenericAlloc(subscription_type, 0);
+    tensord_error *error = NULL;
+    if (!object ||
+        tensord_subscribe(CLIENT(self), options, &SUBSCRIPTION(object), &error) == TENSORD_OK)
+        return object;
+    Py_DECREF(object);
+    return raise_error(error);
+}
+
+NAMED_FUNCTION(connection_subscribe)
+{
+    struct tensord_subscribe_options options = {.size = sizeof(options)};
+    PyObject *hosts = NULL;
+    if (!PARSE_NAMED(ARGUMENT("namespace", as_text, &options.space),
+                     ARGUMENT("name", as_text, &options.name),
+                     ARGUMENT("hosts", as_object, &hosts)))
+        return NULL;
+    struct arena arena;
+    arena_init(&arena, SIZE_MAX / 2);
+    PyObject *result = NULL;
+    if (parse_strings(hosts, "hosts", &arena, &options.hosts, &options.host_count))
+        result = subscribe(self, &options);
+    arena_release(&arena);
+    return result;
+}
+
+static void subscription_free(PyObject *self)
+{
+    tensord_subscription_free(SUBSCRIPTION(self));
+    object_free(self);
+}
+
+PyType_Spec subscription_spec = {
+    .name = "tensord._native.Subscription",
+    .basicsize = sizeof(struct subscription_object),
+    .flags = OBJECT_FLAGS,
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, subscription_free}, {0}},
+};
+
+NAMED_FUNCTION(connection_pull)
+{
+    struct tensord_pull_options options = {.size = sizeof(options),
+                                           .flags = TENSORD_ASYNC | TENSORD_CONFIRM_LATER};
+    struct {
+        uint64_t flags;
+    } left_open = {0};
+    PyObject *hosts = NULL;
+    if (!PARSE_NAMED(KEY_ARGUMENTS(options), ARGUMENT("hosts", as_object, &hosts),
+                     READER_ARGUMENTS(options), FLAG("no_wait", options, TENSORD_NO_WAIT),
+                     FLAG("is_left_open", left_open, 1)))
+        return NULL;
+    struct arena arena;
+    arena_init(&arena, SIZE_MAX / 2);
+    PyObject *result = NULL;
+    if (parse_strings(hosts, "hosts", &arena, &options.hosts, &options.host_count))
+        result = START(tensord_pull_at, NO_C_SITE, CLIENT(self), &options);
+    arena_release(&arena);
+    if (result)
+        OP_OBJECT(result)->is_left_open = left_open.flags;
+    return op_as_receive(result, TENSORD_READ, NULL);
 }
 
 NAMED_FUNCTION(connection_receive_broadcast)
@@ -92,7 +157,7 @@ NAMED_FUNCTION(connection_receive_broadcast)
     struct arena arena;
     arena_init(&arena, SIZE_MAX / 2);
     PyObject *result = NULL;
-    if (parse_hosts(hosts, &arena, &options) &&
+    if (parse_strings(hosts, "hosts", &arena, &options.hosts, &options.host_count) &&
         parse_parts(parts, &arena, &options.parts, &options.part_count))
         result = START(tensord_receive_broadcast_at, NO_C_SITE, CLIENT(self), &options);
     arena_release(&arena);

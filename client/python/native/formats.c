@@ -16,33 +16,57 @@ PyObject *native_address(PyObject *module, PyObject *buffer)
     return address;
 }
 
-static PyObject *tuple_of(const int64_t *numbers, int32_t count)
+/* DLPack 1's DLManagedTensorVersioned, which the header of version 0.6 lacks. */
+struct versioned_tensor {
+    uint32_t major;
+    uint32_t minor;
+    void *manager_context;
+    void (*deleter)(struct versioned_tensor *);
+    uint64_t flags;
+    DLTensor tensor;
+};
+
+/* Each number times `scale`, and then `last` unless that is 0. */
+static PyObject *tuple_of(const int64_t *numbers, int32_t count, int64_t scale, int64_t last)
 {
-    PyObject *tuple = PyTuple_New(count);
-    for (int32_t i = 0; tuple && i < count; i++) {
-        PyObject *number = PyLong_FromLongLong(numbers[i]);
+    PyObject *tuple = PyTuple_New(count + (last != 0));
+    for (int32_t i = 0; tuple && i < count + (last != 0); i++) {
+        PyObject *number = PyLong_FromLongLong(i < count ? numbers[i] * scale : last);
         if (!number || PyTuple_SetItem(tuple, i, number) < 0)
             Py_CLEAR(tuple);
     }
     return tuple;
 }
 
+/* The lanes of a vector type become one more dimension. */
+static PyObject *describe_dlpack(const DLTensor *tensor, uint64_t flags)
+{
+    const struct dtype *type = dtype_by_dlpack(tensor->dtype.code, tensor->dtype.bits);
+    if (!type || !tensor->dtype.lanes)
+        return PyErr_Format(PyExc_TypeError, "DLPack type %d of %d bits in %d lanes is unknown",
+                            tensor->dtype.code, tensor->dtype.bits, tensor->dtype.lanes);
+    bool is_pairs = type == dtype_by_name("float4_e2m1fn") && tensor->dtype.lanes == 2;
+    int64_t lanes = is_pairs ? 1 : tensor->dtype.lanes;
+    return Py_BuildValue("KINNK", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
+                         is_pairs ? FLOAT4_PAIRS : type->id,
+                         tuple_of(tensor->shape, tensor->ndim, 1, lanes > 1 ? lanes : 0),
+                         tensor->strides ? tuple_of(tensor->strides, tensor->ndim, lanes, lanes > 1)
+                                         : Py_NewRef(Py_None),
+                         (unsigned long long)flags);
+}
+
 /* The capsule is left unconsumed, so it keeps the memory alive for as long as it lives itself. */
 PyObject *native_dlpack(PyObject *module, PyObject *capsule)
 {
     (void)module;
-    const DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
-    if (!managed)
-        return NULL;
-    const DLTensor *tensor = &managed->dl_tensor;
-    const struct dtype *type = dtype_by_dlpack(tensor->dtype.code, tensor->dtype.bits);
-    if (!type || tensor->dtype.lanes != 1)
-        return PyErr_Format(PyExc_TypeError, "DLPack type %d of %d bits in %d lanes is unknown",
-                            tensor->dtype.code, tensor->dtype.bits, tensor->dtype.lanes);
-    return Py_BuildValue("KINN", (unsigned long long)(uintptr_t)tensor->data + tensor->byte_offset,
-                         type->id, tuple_of(tensor->shape, tensor->ndim),
-                         tensor->strides ? tuple_of(tensor->strides, tensor->ndim)
-                                         : Py_NewRef(Py_None));
+    if (!PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+        const DLManagedTensor *managed = PyCapsule_GetPointer(capsule, "dltensor");
+        return managed ? describe_dlpack(&managed->dl_tensor, 0) : NULL;
+    }
+    const struct versioned_tensor *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    if (managed->major != 1)
+        return PyErr_Format(PyExc_TypeError, "DLPack %u is unknown", managed->major);
+    return describe_dlpack(&managed->tensor, managed->flags);
 }
 
 PyObject *native_dtypes(PyObject *module, PyObject *Py_UNUSED(unused))

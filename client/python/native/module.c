@@ -1,6 +1,6 @@
 #include "client/python/native/native.h"
 
-PyTypeObject *connection_type, *op_type, *block_type, *output_type;
+PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type;
 
 void object_free(PyObject *self)
 {
@@ -51,7 +51,7 @@ static const struct {
 } modes[] = {
     {"READ", TENSORD_READ},       {"QUICK_READ", QUICK_READ}, {"PEEK", TENSORD_PEEK},
     {"DECLINE", TENSORD_DECLINE}, {"RENEW", TENSORD_RENEW},   {"MAP", TENSORD_MAP},
-    {"OPEN", TENSORD_OPEN},
+    {"OPEN", TENSORD_OPEN},       {"STAT", TENSORD_STAT},
 };
 
 static PyMethodDef functions[] = {
@@ -85,6 +85,8 @@ static bool add_contents(PyObject *module)
         if (PyModule_AddIntConstant(module, modes[i].name, modes[i].mode) < 0)
             return false;
     return PyModule_AddStringConstant(module, "VERSION", tensord_version()) == 0 &&
+           PyModule_AddIntConstant(module, "FLOAT4_PAIRS", FLOAT4_PAIRS) == 0 &&
+           add_type(module, &subscription_spec, &subscription_type) &&
            add_type(module, &connection_spec, &connection_type) &&
            add_type(module, &op_spec, &op_type) && add_type(module, &block_spec, &block_type) &&
            add_type(module, &output_spec, &output_type);

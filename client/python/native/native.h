@@ -34,6 +34,7 @@ struct op_object {
     tensord_op *op;
     PyObject *destination; /* keeps the memory that a receive writes to alive */
     bool holds_share;      /* a read that counts only once it is confirmed */
+    bool is_left_open;     /* and that only its caller's own finish confirms */
     bool is_mapping;       /* a receive that counts once its memory is freed */
     bool has_events;
     bool has_owner; /* a blocking call or a future has taken it over */
@@ -45,8 +46,8 @@ struct block_object {
     bool read_only;
 };
 
-extern PyType_Spec connection_spec, op_spec, block_spec, output_spec;
-extern PyTypeObject *connection_type, *op_type, *block_type, *output_type;
+extern PyType_Spec connection_spec, op_spec, block_spec, output_spec, subscription_spec;
+extern PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type;
 
 #define CLIENT(object) (((struct connection_object *)(object))->client)
 #define OP_OBJECT(object) ((struct op_object *)(object))
@@ -70,6 +71,9 @@ extern PyTypeObject *connection_type, *op_type, *block_type, *output_type;
         WITHOUT_GIL(status = function(__VA_ARGS__, &op, &error)); \
         status == TENSORD_OK ? wrap_op(op) : raise_error(error);  \
     })
+
+/* A dtype of views alone: float4_e2m1fn, with a last dimension that counts pairs. */
+#define FLOAT4_PAIRS (1U << 20)
 
 /* In place of TENSORD_HERE: the options have the Python stack. */
 #define NO_C_SITE NULL, 0, NULL
@@ -161,6 +165,12 @@ bool parse_view(PyObject *view, struct arena *arena, struct tensord_item *item);
 /* `list` may be NULL, which leaves *parts as it is. */
 bool parse_parts(PyObject *list, struct arena *arena, const struct tensord_part **parts,
                  size_t *count);
+/* The lists of positions in those parts. */
+bool parse_picks(PyObject *parts, struct arena *arena, const struct tensord_pick **picks,
+                 size_t *count);
+/* `list` may be NULL, as for parse_parts. `name` is the argument's, for errors. */
+bool parse_strings(PyObject *list, const char *name, struct arena *arena,
+                   const char *const **strings, size_t *count);
 PyObject *native_check_apart(PyObject *module, PyObject *list);
 PyObject *native_is_writable(PyObject *module, PyObject *address);
 PyObject *connection_is_writable(PyObject *self, PyObject *address);
@@ -173,6 +183,7 @@ NAMED_FUNCTION(native_connect);
 /* ---- requests.c and flows.c start operations, and wait for none ---- */
 
 NAMED_FUNCTION(connection_publish);
+NAMED_FUNCTION(connection_push);
 NAMED_FUNCTION(connection_receive);
 NAMED_FUNCTION(connection_fail);
 NAMED_FUNCTION(connection_remove);
@@ -181,6 +192,8 @@ NAMED_FUNCTION(connection_query);
 NAMED_FUNCTION(op_finish);
 
 NAMED_FUNCTION(connection_gather);
+NAMED_FUNCTION(connection_subscribe);
+NAMED_FUNCTION(connection_pull);
 NAMED_FUNCTION(connection_receive_broadcast);
 NAMED_FUNCTION(connection_publish_stream);
 NAMED_FUNCTION(connection_receive_stream);
@@ -213,6 +226,8 @@ PyObject *op_reference(PyObject *self, PyObject *unused);
 PyObject *op_warning(PyObject *self, PyObject *unused);
 PyObject *op_is_group(PyObject *self, PyObject *unused);
 PyObject *op_contents(PyObject *self, PyObject *unused);
+PyObject *op_trees(PyObject *self, PyObject *unused);
+PyObject *op_origin(PyObject *self, PyObject *unused);
 PyObject *op_group_metadata(PyObject *self, PyObject *unused);
 PyObject *op_memory(PyObject *self, PyObject *unused);
 PyObject *op_parts(PyObject *self, PyObject *unused);

@@ -144,7 +144,7 @@ static int op_set_confirmed(PyObject *self, PyObject *value, void *Py_UNUSED(clo
     if (!check_true(value))
         return -1;
     OP_OBJECT(self)->has_owner = true;
-    if (OP_OBJECT(self)->holds_share)
+    if (OP_OBJECT(self)->holds_share && !OP_OBJECT(self)->is_left_open)
         tensord_confirm(OP(self));
     return 0;
 }
@@ -183,6 +183,8 @@ static PyMethodDef methods[] = {
     {"warning", op_warning, METH_NOARGS, NULL},
     {"is_group", op_is_group, METH_NOARGS, NULL},
     {"contents", op_contents, METH_NOARGS, NULL},
+    {"trees", op_trees, METH_NOARGS, NULL},
+    {"origin", op_origin, METH_NOARGS, NULL},
     {"group_metadata", op_group_metadata, METH_NOARGS, NULL},
     {"memory", op_memory, METH_NOARGS, NULL},
     {"parts", op_parts, METH_NOARGS, NULL},

@@ -1,35 +1,60 @@
 /* Starts the operations that are one request each. */
 #include "client/python/native/native.h"
 
-static bool parse_group(PyObject *dict, struct arena *arena,
+static bool parse_item(PyObject *tuple, struct arena *arena, struct tensord_item *item,
+                       struct tensord_shard *shard)
+{
+    PyObject *whole = PyTuple_GetItem(tuple, 2);
+    if (!whole || !parse_view(PyTuple_GetItem(tuple, 1), arena, item) ||
+        !PyArg_Parse(PyTuple_GetItem(tuple, 0), "s", &item->name))
+        return false;
+    uint32_t rank;
+    return whole == Py_None || !shard ||
+           (parse_shape(PyTuple_GetItem(whole, 0), arena, &shard->shape, &rank) &&
+            parse_shape(PyTuple_GetItem(whole, 1), arena, &shard->offset, &rank));
+}
+
+static bool parse_items(PyObject *list, struct arena *arena,
                         struct tensord_publish_options *options)
 {
-    struct tensord_item *items = scratch(arena, PyDict_Size(dict), sizeof(*items));
-    if (!items)
+    Py_ssize_t count = PyList_Size(list);
+    struct tensord_item *items = scratch(arena, count, sizeof(*items));
+    struct tensord_shard *shards = NULL;
+    if (!items || (options->shard_ranks && !(shards = scratch(arena, count, sizeof(*shards)))))
         return false;
-    options->flags |= TENSORD_GROUP;
-    options->items = items;
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
-        struct tensord_item *item = &items[options->item_count++];
-        if (!parse_view(value, arena, item) ||
-            !PyArg_Parse(key, "s;the keys of a group must be strings", &item->name))
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!parse_item(PyList_GetItem(list, i), arena, &items[i], shards ? &shards[i] : NULL))
             return false;
         if (options->flags & TENSORD_LEND)
-            item->copy = false;
-        else if (!item->copy)
+            items[i].copy = false;
+        else if (!items[i].copy)
             options->flags |= TENSORD_HAND_OVER;
     }
+    options->items = items;
+    options->item_count = count;
+    options->shards = shards;
     return true;
 }
 
-static bool parse_content(PyObject *content, struct arena *arena,
+static bool parse_group(PyObject *group, struct arena *arena,
+                        struct tensord_publish_options *options)
+{
+    PyObject *items, *membership;
+    options->flags |= TENSORD_GROUP;
+    return PyArg_ParseTuple(group, "O!z#z#O", &PyList_Type, &items, &options->metadata,
+                            &options->metadata_size, &options->tree, &options->tree_size,
+                            &membership) &&
+           (membership == Py_None ||
+            PyArg_ParseTuple(membership, "IIs;`run` is a string", &options->shard_rank,
+                             &options->shard_ranks, &options->run)) &&
+           parse_items(items, arena, options);
+}
+
+static bool parse_content(PyObject *content, PyObject *group, struct arena *arena,
                           struct tensord_publish_options *options)
 {
-    if (content && PyDict_Check(content))
-        return parse_group(content, arena, options);
-    if (options->metadata)
-        return raise_invalid("only a mapping of tensors has `group_metadata`");
+    if (group)
+        return parse_group(group, arena, options);
     if (!content) {
         options->flags |= TENSORD_DEAD;
         return true;
@@ -54,25 +79,28 @@ static PyObject *publish_file(PyObject *self, PyObject *file, struct arena *aren
 {
     struct tensord_file_options input = file_options();
     PyObject *shape;
-    if (!PyArg_ParseTuple(file, "yIO", &input.path, &options->dtype, &shape) ||
+    if (!PyArg_ParseTuple(file, "yIOI", &input.path, &options->dtype, &shape, &input.format) ||
         (shape != Py_None && !parse_shape(shape, arena, &options->dims, &options->rank)))
         return NULL;
     return START(tensord_publish_file_at, NO_C_SITE, CLIENT(self), options, &input);
 }
 
+/* What a publish and a push have in common. */
+#define CONTENT_ARGUMENTS(options, content, group)                                               \
+    KEY_ARGUMENTS(options), ARGUMENT("content", as_object, &(content)),                          \
+        ARGUMENT("group", as_object, &(group)), ARGUMENT("ttl", as_duration, &(options).ttl_ns), \
+        FLAG("lend", options, TENSORD_LEND),                                                     \
+        {"metadata", as_bytes, &(options).user_data, {.size = &(options).user_data_size}},       \
+        FLAG("checksum", options, TENSORD_CHECKSUM)
+
 NAMED_FUNCTION(connection_publish)
 {
     struct tensord_publish_options options = {.size = sizeof(options), .flags = TENSORD_ASYNC};
-    PyObject *content = NULL, *file = NULL;
-    if (!PARSE_NAMED(
-            KEY_ARGUMENTS(options), ARGUMENT("content", as_object, &content),
-            ARGUMENT("file", as_object, &file), READERS(options),
-            FLAG("keep", options, TENSORD_KEEP),
-            ARGUMENT("keep_last", as_uint32, &options.keep_last),
-            ARGUMENT("ttl", as_duration, &options.ttl_ns), FLAG("lend", options, TENSORD_LEND),
-            {"metadata", as_bytes, &options.user_data, {.size = &options.user_data_size}},
-            {"group_metadata", as_bytes, &options.metadata, {.size = &options.metadata_size}},
-            FLAG("checksum", options, TENSORD_CHECKSUM), FLAG("more", options, TENSORD_MORE)))
+    PyObject *content = NULL, *group = NULL, *file = NULL;
+    if (!PARSE_NAMED(CONTENT_ARGUMENTS(options, content, group), ARGUMENT("file", as_object, &file),
+                     READERS(options), FLAG("keep", options, TENSORD_KEEP),
+                     ARGUMENT("keep_last", as_uint32, &options.keep_last),
+                     FLAG("more", options, TENSORD_MORE)))
         return NULL;
     if (options.readers == 1)
         options.readers = 0; /* the default, which alone goes with `keep` */
@@ -81,8 +109,25 @@ NAMED_FUNCTION(connection_publish)
     PyObject *result = NULL;
     if (file)
         result = publish_file(self, file, &arena, &options);
-    else if (parse_content(content, &arena, &options))
+    else if (parse_content(content, group, &arena, &options))
         result = START(tensord_publish_at, NO_C_SITE, CLIENT(self), &options);
+    arena_release(&arena);
+    return result;
+}
+
+NAMED_FUNCTION(connection_push)
+{
+    struct tensord_publish_options options = {.size = sizeof(options), .flags = TENSORD_ASYNC};
+    PyObject *content = NULL, *group = NULL;
+    if (!PARSE_NAMED(CONTENT_ARGUMENTS(options, content, group),
+                     ARGUMENT("max_unread", as_uint32, &options.max_unread),
+                     ARGUMENT("timeout", as_duration, &options.timeout_ns)))
+        return NULL;
+    struct arena arena;
+    arena_init(&arena, SIZE_MAX / 2);
+    PyObject *result = NULL;
+    if (parse_content(content, group, &arena, &options))
+        result = START(tensord_push_at, NO_C_SITE, CLIENT(self), &options);
     arena_release(&arena);
     return result;
 }
@@ -173,6 +218,7 @@ NAMED_FUNCTION(connection_query)
     struct tensord_query_options options = {.size = sizeof(options), .flags = TENSORD_ASYNC};
     if (!PARSE_NAMED(KEY_ARGUMENTS(options), ARGUMENT("topic", as_text, &options.topic),
                      ARGUMENT("argument", as_text, &options.argument),
+                     ARGUMENT("peer", as_text, &options.peer),
                      ARGUMENT("timeout", as_duration, &options.timeout_ns)))
         return NULL;
     return START(tensord_query, CLIENT(self), &options);

@@ -84,6 +84,14 @@ PyObject *op_warning(PyObject *self, PyObject *Py_UNUSED(unused))
     return result ? PyUnicode_FromFormat("%s", result->warning ? result->warning : "") : NULL;
 }
 
+PyObject *op_origin(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const struct tensord_result *result = result_of(self);
+    if (!result)
+        return NULL;
+    return Py_BuildValue("zzII", result->source, result->run, result->ranks, result->ranks_found);
+}
+
 PyObject *op_is_group(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const struct tensord_result *result = result_of(self);
@@ -110,6 +118,36 @@ PyObject *op_contents(PyObject *self, PyObject *Py_UNUSED(unused))
     }
     tensord_group_free(group);
     return entries;
+}
+
+/* `trees` is a dict, as a set that keeps its order. This frees `group`. */
+static bool add_tree(PyObject *trees, tensord_group *group)
+{
+    size_t size = 0;
+    const void *data = tensord_group_tree(group, &size);
+    PyObject *tree = data ? PyBytes_FromStringAndSize(data, (Py_ssize_t)size) : NULL;
+    bool ok = !data || (tree && PyDict_SetItem(trees, tree, Py_None) == 0);
+    Py_XDECREF(tree);
+    tensord_group_free(group);
+    return ok;
+}
+
+static bool add_trees(PyObject *trees, PyObject *self)
+{
+    tensord_group *group = NULL;
+    size_t count = 0;
+    for (; tensord_op_source_group(OP(self), count, &group, NULL) == TENSORD_OK; count++)
+        if (!add_tree(trees, group))
+            return false;
+    return count || ((group = group_of(self)) && add_tree(trees, group));
+}
+
+PyObject *op_trees(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    PyObject *trees = PyDict_New();
+    PyObject *list = trees && add_trees(trees, self) ? PyDict_Keys(trees) : NULL;
+    Py_XDECREF(trees);
+    return list;
 }
 
 PyObject *op_group_metadata(PyObject *self, PyObject *Py_UNUSED(unused))

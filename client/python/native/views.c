@@ -69,14 +69,26 @@ static bool parse_box(PyObject *box, struct arena *arena, const struct tensord_s
     struct tensord_slice *parsed = size < 0 ? NULL : scratch(arena, size, sizeof(*parsed));
     if (!parsed)
         return false;
-    for (Py_ssize_t i = 0; i < size; i++) {
-        unsigned long long start, stop;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(box, i), "KK", &start, &stop))
-            return false;
-        parsed[i] = (struct tensord_slice){.dim = i, .start = start, .stop = stop};
-    }
     *slices = parsed;
-    *count = size;
+    for (Py_ssize_t i = 0; i < size; i++) {
+        PyObject *ends = PyTuple_GetItem(box, i);
+        unsigned long long start, stop;
+        if (PyList_Check(ends))
+            continue; /* it is a pick */
+        if (!PyArg_ParseTuple(ends, "KK", &start, &stop))
+            return false;
+        parsed[(*count)++] = (struct tensord_slice){.dim = i, .start = start, .stop = stop};
+    }
+    return true;
+}
+
+/* Makes a view of FLOAT4_PAIRS one that counts elements. */
+static bool unpair(struct tensord_item *item)
+{
+    if (!item->rank)
+        return raise_invalid("a float4_e2m1fn_x2 tensor needs a dimension for its pairs");
+    item->dtype = tensord_dtype_by_name("float4_e2m1fn");
+    ((uint64_t *)item->dims)[item->rank - 1] *= 2;
     return true;
 }
 
@@ -97,7 +109,8 @@ bool parse_view(PyObject *view, struct arena *arena, struct tensord_item *item)
     PyObject *where = PyTuple_GetItem(view, 0);
     *item = (struct tensord_item){.dtype = PyLong_AsUnsignedLongMask(PyTuple_GetItem(view, 1)),
                                   .copy = !Py_IS_TYPE(owner, block_type)};
-    if (!parse_shape(PyTuple_GetItem(view, 2), arena, &item->dims, &item->rank))
+    if (!parse_shape(PyTuple_GetItem(view, 2), arena, &item->dims, &item->rank) ||
+        (item->dtype == FLOAT4_PAIRS && !unpair(item)))
         return false;
     if (PyLong_Check(where)) {
         item->data = PyLong_AsVoidPtr(where);
@@ -139,6 +152,61 @@ bool parse_parts(PyObject *list, struct arena *arena, const struct tensord_part 
         if (!parse_part(PyList_GetItem(list, i), arena, &parsed[i]))
             return false;
     *parts = parsed;
+    *count = size;
+    return true;
+}
+
+static bool parse_pick(PyObject *list, struct arena *arena, struct tensord_pick *pick)
+{
+    PyObject *positions = PyList_AsTuple(list);
+    uint32_t count = 0;
+    bool ok = positions && parse_shape(positions, arena, &pick->indexes, &count);
+    Py_XDECREF(positions);
+    pick->count = count;
+    return ok;
+}
+
+bool parse_picks(PyObject *parts, struct arena *arena, const struct tensord_pick **picks,
+                 size_t *count)
+{
+    Py_ssize_t size = parts ? PyList_Size(parts) : 0;
+    struct tensord_pick *parsed = NULL;
+    for (Py_ssize_t part = 0; part < size; part++) {
+        PyObject *box = PyTuple_GetItem(PyList_GetItem(parts, part), 1);
+        for (Py_ssize_t dim = 0; box != Py_None && dim < PyTuple_Size(box); dim++) {
+            PyObject *list = PyTuple_GetItem(box, dim);
+            if (!PyList_Check(list))
+                continue;
+            if (!parsed && !(*picks = parsed = scratch(arena, size, sizeof(*parsed))))
+                return false;
+            parsed[*count] = (struct tensord_pick){.part = part, .dim = dim};
+            if (!parse_pick(list, arena, &parsed[(*count)++]))
+                return false;
+            break; /* a part has at most one */
+        }
+    }
+    return true;
+}
+
+bool parse_strings(PyObject *list, const char *name, struct arena *arena,
+                   const char *const **strings, size_t *count)
+{
+    if (!list)
+        return true;
+    Py_ssize_t size = PyList_Size(list);
+    const char **parsed = size < 0 ? NULL : scratch(arena, size, sizeof(*parsed));
+    if (!parsed)
+        return false;
+    for (Py_ssize_t i = 0; i < size; i++) {
+        const struct parameter each = ARGUMENT(name, as_text, &parsed[i]);
+        if (!as_text(&each, PyList_GetItem(list, i)))
+            return false;
+        if (!parsed[i]) {
+            PyErr_Format(PyExc_TypeError, "`%s` cannot hold None", name);
+            return false;
+        }
+    }
+    *strings = parsed;
     *count = size;
     return true;
 }

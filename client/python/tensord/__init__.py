@@ -12,6 +12,8 @@ from ._files import File
 from ._futures import Future
 from ._promise import Promise
 from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo
+from ._shards import Shard
+from ._subscription import Subscription
 from ._table import Archive
 from .client import Client, connect
 from .daemon import Daemon, private_daemon
@@ -63,6 +65,8 @@ __all__ = [
     "Received",
     "Ref",
     "ResourceExhaustedError",
+    "Shard",
+    "Subscription",
     "TensorInfo",
     "UnauthenticatedError",
     "UnavailableError",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._places import Copy, Host, Place
+from ._places import PIECES_MAX, Copy, Host, Place
 from ._tensors import place_of
 from .errors import InvalidArgumentError, OutOfRangeError
 
@@ -70,16 +71,35 @@ class Blocks(Place):
         ]
 
     def view(self, shortest_run: int = 1) -> View | None:
-        indexes = self._numbers.astype(np.uint32).tobytes()
+        if 0 in self.shape:
+            return 0, self.dtype, self.shape, self
         ranges: list[Range] = []
-        for buffer in self._buffers if 0 not in self.shape else []:
-            if not isinstance(buffer, Host) or buffer.strides[0] <= 0:
+        by_strides: dict[tuple[int, ...], tuple[int, int, int, bytes] | None] = {}
+        for buffer in self._buffers:
+            if not isinstance(buffer, Host):
                 return None
-            length, loops = buffer.row(0).runs()
-            if loops:
+            strides = tuple(buffer.strides)
+            if strides not in by_strides:
+                by_strides[strides] = self._pieces_of(buffer, shortest_run)
+            if not (pieces := by_strides[strides]):
                 return None
-            ranges.append((buffer.address, length, len(self._numbers), buffer.strides[0], indexes))
-        return ranges or 0, self.dtype, self.shape, self
+            ranges.append((buffer.address, *pieces))
+        return ranges, self.dtype, self.shape, self
+
+    def _pieces_of(self, buffer: Host, shortest_run: int) -> tuple[int, int, int, bytes] | None:
+        """A range but for its address. A permuted block is several pieces of the index list."""
+        length, loops = buffer.row(0).runs()
+        strides = [buffer.strides[0], *(stride for _, stride in loops)]
+        total = self.shape[0] * self.shape[1] * math.prod(count for count, _ in loops)
+        if min(strides) <= 0 or (loops and (length < shortest_run or total > PIECES_MAX)):
+            return None
+        unit = math.gcd(*strides)
+        indexes = self._numbers * (strides[0] // unit)
+        for count, stride in loops:
+            indexes = indexes[..., None] + np.arange(count) * (stride // unit)
+        if indexes.max() >= 1 << 32:
+            return None
+        return length, indexes.size, unit, indexes.astype(np.uint32).tobytes()
 
     def narrow(self, box: Box) -> Blocks:
         buffers, numbers, *inner = box

@@ -11,6 +11,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _native
+from ._casts import torch_dtype
 from ._places import Copy, Host, Place
 from ._torch import check_storage, strided
 from .errors import InvalidArgumentError, ResourceExhaustedError
@@ -90,15 +91,17 @@ class Device(Place):
             if rows is None:
                 device.copy_(host, non_blocking=True)
             else:
-                device[self._index(rows)] = host.to(device.device, non_blocking=True)
+                device[self._index(rows)] = host.to(device.device, device.dtype, non_blocking=True)
             return [self._stream.record_event()]
 
     def _both(self, staging: Host) -> tuple[Any, Any]:
-        """Both sides as integers, since not every kernel knows float8."""
+        """Both sides, as integers unless it is a cast, since not every kernel knows float8."""
         if isinstance(staging.owner, _native.Block):
             _pin(staging.owner)
         check_storage(self._tensor)  # which may have been resized during a receive
         host = torch.from_numpy(staging.array())
+        if staging.dtype != self.dtype:
+            return host.view(torch_dtype(staging.dtype)), self._tensor
         return host, self._tensor.view(host.dtype)
 
     def _index(self, rows: Any) -> Any:

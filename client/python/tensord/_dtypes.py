@@ -12,23 +12,36 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from . import _native
+from . import _native, _tree
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._native import Entry, Shape
 
-Framework: TypeAlias = Literal["torch", "numpy"]
+Framework: TypeAlias = Literal["torch", "numpy", "jax"]
 # Makes a tensor of a shape, from a buffer and an offset in it.
 Maker: TypeAlias = Callable[["Shape", Any, int], Any]
 
 NAMES = {number: name for number, name, _, _ in _native.dtypes()}
 BITS = {number: bits for number, _, bits, _ in _native.dtypes()}
+
+# PyTorch counts packed 4-bit floats two at a time, along the last dimension. Only this package has
+# that type: the extension module turns a view of it into one of FLOAT4, as safetensors does.
+FLOAT4_PAIRS = _native.FLOAT4_PAIRS
+NAMES[FLOAT4_PAIRS], BITS[FLOAT4_PAIRS] = "float4_e2m1fn_x2", 8
+
 _NUMBERS = {name: number for number, name in NAMES.items()}
 _NUMPY = {number: np.dtype(code) for number, _, _, code in _native.dtypes() if code}
 
 UINT8 = _NUMBERS["uint8"]
 STRING = _NUMBERS["string"]
+FLOAT4 = _NUMBERS["float4_e2m1fn"]
+# What a cast applies to. Packed types and the e8m0 of their scales belong to a quantisation.
+FLOATING = frozenset(
+    number
+    for number, name in NAMES.items()
+    if "float" in name and not name.startswith(("float4_", "float6_", "float8_e8m0"))
+)
 
 # PyTorch's and NumPy's dtype objects that have been seen, for a lookup at C speed.
 KNOWN: dict[object, int] = {dtype: number for number, dtype in _NUMPY.items()}
@@ -54,9 +67,10 @@ def number_of(dtype: Any) -> int:
     else:
         dtype = np.dtype(dtype)
         name = dtype.name if dtype.isnative else dtype.str
-    if name not in _NUMBERS or BITS[_NUMBERS[name]] % 8:
+    if name not in _NUMBERS:
         raise InvalidArgumentError(f"tensord has no element type for {dtype}")
-    if "qint" not in name and "quint" not in name:  # a quantised tensor is more than its bytes
+    # A quantised tensor is more than its bytes, and NumPy pads what is narrower than a byte.
+    if "qint" not in name and "quint" not in name and not BITS[_NUMBERS[name]] % 8:
         KNOWN[dtype] = _NUMBERS[name]
     return _NUMBERS[name]
 
@@ -73,6 +87,44 @@ def text_of(dtype: int, shape: Shape) -> str:
     return f"{NAMES[dtype]}[{','.join(map(str, shape))}]"
 
 
+def in_pairs(shape: Shape) -> tuple[int, Shape]:
+    """The dtype and shape that PyTorch has for a FLOAT4 tensor, if its rows are whole bytes."""
+    if not shape or shape[-1] % 2:
+        return FLOAT4, shape
+    return FLOAT4_PAIRS, (*shape[:-1], shape[-1] // 2)
+
+
+def in_elements(dtype: int, sizes: Shape) -> Shape:
+    """A shape or an offset, as the library counts it."""
+    return (*sizes[:-1], 2 * sizes[-1]) if dtype == FLOAT4_PAIRS and sizes else sizes
+
+
+def has_pairs(framework: str) -> bool:
+    return framework == "torch" and hasattr(importlib.import_module("torch"), NAMES[FLOAT4_PAIRS])
+
+
+def numpy_dtype(dtype: int) -> np.dtype[Any] | None:
+    if dtype in _NUMPY:
+        return _NUMPY[dtype]
+    try:
+        kind: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), NAMES[dtype]))
+    except (ImportError, AttributeError):
+        return None
+    return kind
+
+
+def packed(padded: Any, dtype: int) -> Any:
+    """The bytes of a narrow type, from an array that has one element in each byte."""
+    bits = np.unpackbits(padded[..., None], axis=-1, count=BITS[dtype], bitorder="little")
+    return np.packbits(bits, bitorder="little")
+
+
+def _padded(data: Any, dtype: int, shape: Shape) -> Any:
+    count = math.prod(shape) * BITS[dtype]
+    bits = np.unpackbits(np.frombuffer(data, np.uint8), count=count, bitorder="little")
+    return np.packbits(bits.reshape(-1, BITS[dtype]), axis=-1, bitorder="little").reshape(shape)
+
+
 def carrier(dtype: int) -> np.dtype[Any]:
     """A type of the same width that both NumPy and every PyTorch have."""
     return np.dtype({8: "u1", 16: "i2", 32: "i4", 64: "i8", 128: "c16"}[BITS[dtype]])
@@ -87,19 +139,18 @@ def _raw_maker(dtype: int) -> Maker:
 
 
 def _numpy_maker(dtype: int) -> Maker:
-    kind = _NUMPY.get(dtype)
-    if kind is None:
-        try:
-            kind = np.dtype(getattr(importlib.import_module("ml_dtypes"), NAMES[dtype]))
-        except (ImportError, AttributeError):
-            return _raw_maker(dtype)
+    kind = numpy_dtype(dtype)
+    if kind is None or BITS[dtype] % 8:
+        return _raw_maker(dtype)
     return lambda shape, buffer, offset: np.ndarray(shape, kind, buffer, offset)
 
 
 def _torch_maker(dtype: int) -> Maker:
     torch = importlib.import_module("torch")
+    if dtype == FLOAT4 and has_pairs("torch"):
+        return _pairs_maker
     wanted = getattr(torch, NAMES[dtype], None)
-    if wanted is None or "qint" in NAMES[dtype] or "quint" in NAMES[dtype]:
+    if wanted is None or BITS[dtype] % 8 or "qint" in NAMES[dtype] or "quint" in NAMES[dtype]:
         return _numpy_maker(dtype)
     # Going through NumPy is twice as fast as torch.frombuffer, and gives each its own storage.
     from_numpy = torch.from_numpy
@@ -109,18 +160,40 @@ def _torch_maker(dtype: int) -> Maker:
     return lambda shape, buffer, at: from_numpy(np.ndarray(shape, kind, buffer, at)).view(wanted)
 
 
+def _pairs_maker(shape: Shape, buffer: Any, offset: int) -> Any:
+    dtype, shape = in_pairs(shape)
+    make = _raw_maker(dtype) if dtype == FLOAT4 else _maker("torch", dtype)
+    return make(shape, buffer, offset)
+
+
+def _jax_maker(dtype: int) -> Maker:
+    jax, kind, host_maker = importlib.import_module("jax"), numpy_dtype(dtype), _numpy_maker(dtype)
+    if kind is None or not hasattr(jax.numpy, NAMES[dtype]):
+        return host_maker
+
+    def make(shape: Shape, buffer: Any, offset: int) -> Any:
+        array = host_maker(shape, buffer, offset)
+        if isinstance(array, RawTensor):
+            array = _padded(array.data, dtype, shape).view(kind)
+        # Without jax_enable_x64, JAX would cut 64-bit types down to 32 bits.
+        return jax.device_put(array) if jax.dtypes.canonicalize_dtype(kind) == kind else array
+
+    return make
+
+
+_MAKERS = {"torch": _torch_maker, "numpy": _numpy_maker, "jax": _jax_maker}
+
+
 @functools.cache
 def _maker(framework: str, dtype: int) -> Maker:
-    if BITS[dtype] % 8:
-        return _raw_maker(dtype)
-    return _torch_maker(dtype) if framework == "torch" else _numpy_maker(dtype)
+    return _MAKERS[framework](dtype)
 
 
 def choose(framework: str | None) -> str:
     if framework is None:
         return "torch" if "torch" in sys.modules else "numpy"
-    if framework not in ("torch", "numpy"):
-        raise InvalidArgumentError(f'the framework is "torch" or "numpy", not {framework!r}')
+    if framework not in _MAKERS:
+        raise InvalidArgumentError(f'the framework is "torch", "numpy" or "jax", not {framework!r}')
     return framework
 
 
@@ -136,11 +209,13 @@ def wrap(framework: str, entry: Entry, buffer: Any, base: int) -> Any:
 
 
 def wrap_result(framework: str, op: _native.Op) -> Any:
-    """What a receive without a destination gave: a tensor, a dict of them, or None."""
+    """What a receive without a destination gave: a tensor, a dict or a tree, or None."""
     entry = op.entry()
     if entry is None:
         return None
     buffer, base = op.memory()
     if not op.is_group():
         return wrap(framework, entry, buffer, base)
-    return {name: wrap(framework, each, buffer, base) for name, each in op.contents().items()}
+    tensors = {name: wrap(framework, each, buffer, base) for name, each in op.contents().items()}
+    trees = op.trees()
+    return _tree.fill(_tree.of_group(trees, tensors), tensors) if trees else tensors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from . import _dtypes, _native
 from .errors import InvalidArgumentError
 
-_FORMATS = (None, "npy", "safetensors", "shards", "raw")  # in tensord_format's order
+_FORMATS = (None, "npy", "safetensors", "shards", "raw", "files")  # in tensord_format's order
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,12 @@ class File:
 
     A file that is read tells its own format, unless `dtype` says that it holds raw elements: of
     `shape`, or else one row. A file that is written has `format`, or else goes by its name.
+    With `format="files"` any file or folder is published verbatim, and comes out so at any path.
     """
 
     path: str | os.PathLike[str]
     _: KW_ONLY
-    format: Literal["npy", "safetensors", "shards", "raw"] | None = None
+    format: Literal["npy", "safetensors", "shards", "raw", "files"] | None = None
     dtype: Any = None
     shape: Sequence[int] | None = None
 
@@ -35,9 +37,16 @@ class File:
             raise InvalidArgumentError("a raw file's `shape` needs a `dtype`, and no negative size")
 
 
+def log_warning(text: bytes) -> None:
+    """For the extension module. The text may quote file names, which may hold anything."""
+    shown = (c if c.isprintable() else repr(c)[1:-1] for c in os.fsdecode(text))
+    logging.getLogger("tensord").warning("%s", "".join(shown))
+
+
 def input_of(file: File) -> _native.Input:
     dtype = 0 if file.dtype is None else _dtypes.number_of(file.dtype)
-    return os.fsencode(file.path), dtype, None if file.shape is None else (*map(int, file.shape),)
+    shape = None if file.shape is None else (*map(int, file.shape),)
+    return os.fsencode(file.path), dtype, shape, _FORMATS.index(file.format)
 
 
 def open_output(file: File) -> _native.Output:

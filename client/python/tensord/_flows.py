@@ -1,4 +1,4 @@
-"""The steps of the library's flows: gathers, broadcasts and streams.
+"""The steps of the library's flows: gathers, subscriptions, broadcasts and streams.
 
 A gather, and a broadcast with `out`, first open their sources. Only then are the shapes known, by
 which `out` is checked and `index` is read.
@@ -11,75 +11,82 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from . import _dtypes, _native
+from . import _dtypes, _native, _tree
 from ._files import File, open_output, store
 from ._places import Serialised, wait_for
 from ._plan import Wave, in_waves
 from ._promise import fail_readers
-from ._refs import Received, metadata_of, name_of
+from ._refs import Ref, name_of, received_of
 from ._sites import Sites
 from ._steps import Deadline, Steps, complete
 from ._tensors import place_of, source_view
-from ._wanted import ALONE, Staged, Wanted
-from .errors import AbortedError, InvalidArgumentError, NotFoundError
+from ._wanted import ALONE, Plan, Wanted
+from ._warnings import warn
+from .errors import AbortedError, Error, InvalidArgumentError, NotFoundError, UnavailableError
 
 if TYPE_CHECKING:
-    from ._native import Connection, Op, Part, Source
+    from ._native import Connection, Op
 
 
 def gather(
     connection: Connection,
-    sources: list[Source],
+    where: dict[str, Any],
     wanted: Wanted,
     *,
-    step: int,
-    newest: bool,
-    peek: bool,
     details: bool,
     timeout: float | None,
+    peek: bool = False,
     **options: Any,
 ) -> Steps[Any]:
-    """With `newest`, starts over if the step that it opened goes before it has been read."""
+    """`where` has the arguments that find the sources: `sources`, `hosts` or a `subscription`.
+
+    With `newest` or a subscription, it starts over if the step that it opened goes before it has
+    been read.
+    """
     deadline = Deadline(timeout)
 
     def start(**more: Any) -> Op:
         return connection.gather(timeout=deadline.left(), **options, **more)
 
-    joins, tried = wanted.joins(), None
+    is_subscription, tried = "subscription" in where, None
+    sources = where.get("sources") or [(None, where.get("name"), None)]
     wanted.mark_written()
     while True:
-        opened = start(sources=sources, joins=joins, step=step, newest=newest, mode=_native.OPEN)
+        opened = start(mode=_native.OPEN, **where)
         yield opened
-        is_dead, is_group, entries = opened.entry() is None, opened.is_group(), opened.parts()
-        parts, staged = ([], []) if is_dead else wanted.plan(entries, is_group, len(sources))
-        found, metadata = opened.details()
+        plan = opened.entry() and wanted.plan(opened, opened.parts(), len(sources))
+        warn(opened.warning())
         start_read = functools.partial(start, opened=opened)
         try:
-            read = yield from _read(connection, start_read, wanted, parts, staged, peek)
-        except (NotFoundError, AbortedError):
-            if not newest or found == tried:
+            read = yield from _read(connection, start_read, wanted, plan, peek)
+            break
+        except (NotFoundError, AbortedError, UnavailableError) as error:
+            found = opened.details()[0], opened.origin()[1]
+            has_gone = where.get("newest") and not isinstance(error, UnavailableError)
+            if not (is_subscription or (has_gone and found != tried)):
                 raise
             tried = found
-            continue
-        if is_dead:
-            value = None
-        elif wanted.file:
-            value = store(*wanted.file, name_of(*sources[0][1:]), read)
-        else:
-            value = wanted.value(entries, is_group, read)
-        return Received(value, found, metadata, metadata_of(opened)) if details else value
+    peer, name, reference = sources[0]
+    if not plan:
+        value = None
+    elif wanted.file:
+        value = store(*wanted.file, name_of(name, reference), read)
+    else:
+        value = wanted.value(plan, read)
+    if not details:
+        return value
+    got = received_of(value, opened, Ref(reference).address if reference else peer)
+    got.source = read.origin()[0] or got.source  # a replica may have stood in
+    if plan:
+        got.missing, got.unexpected = plan.match.missing, plan.match.unexpected
+    return got
 
 
 def _read(
-    connection: Connection,
-    start: Callable[..., Op],
-    wanted: Wanted,
-    parts: list[Part],
-    staged: list[Staged],
-    peek: bool,
+    connection: Connection, start: Callable[..., Op], wanted: Wanted, plan: Plan | None, peek: bool
 ) -> Steps[Op]:
-    """Returns the last read, which brings `parts` and takes the shares. Earlier ones only peek."""
-    waves = in_waves(staged)
+    """Returns the last read, which brings the parts and takes the shares. Earlier ones peek."""
+    parts, waves = plan.parts if plan else [], in_waves(plan.staged.values() if plan else ())
     arrived = Wave(connection, wanted)
     for destinations in waves:
         wave, is_last = Wave(connection, wanted, destinations), destinations is waves[-1]
@@ -115,18 +122,22 @@ def broadcast(
 ) -> Steps[Any]:
     """`source` has the arguments that name the publication, and `chain` those about its readers."""
     deadline = Deadline(timeout)
-    parts = None
+    plan = parts = None
     output = open_output(out) if isinstance(out, File) else None
     if out is not None and not output:
         wanted = Wanted(connection, framework, out=out)
+        if wanted.has_shards():
+            raise InvalidArgumentError(
+                "a broadcast brings whole tensors, so `out` cannot be sharded"
+            )
         opened = connection.receive(mode=_native.OPEN, timeout=timeout, **source, **options)
         yield opened
         source = {"source": opened.reference()}
         if entry := opened.entry():
             entries = opened.contents() if opened.is_group() else {ALONE: entry}
-            parts, staged = wanted.plan(entries, opened.is_group())
-            wave = Wave(connection, wanted, staged)  # just one, since a broadcast is read once
-            parts += [(name, None, view) for name, _, view in wave.parts]
+            plan = wanted.plan(opened, entries)
+            wave = Wave(connection, wanted, plan.staged.values())  # one, as it is read only once
+            parts = plan.parts + [(name, None, view) for name, _, view in wave.parts]
             wanted.mark_written()
     read = connection.receive_broadcast(
         parts=parts, timeout=deadline.left(), **source, **chain, **options
@@ -136,10 +147,10 @@ def broadcast(
         logging.getLogger("tensord").warning("broadcast: %s", warning)
     if output:
         return store(out, output, name_of(source["name"], source["source"]), read)
-    if parts is None:
+    if plan is None:
         return _dtypes.wrap_result(framework, read)
     wait_for(wave.load())
-    return wanted.value(entries, opened.is_group(), read)
+    return wanted.value(plan, read)
 
 
 def write_stream(
@@ -160,13 +171,16 @@ def write_stream(
 def _write(connection: Connection, stream: Op, key: str, tensor: Any) -> None:
     if not isinstance(key, str):
         raise TypeError("the keys of a stream must be strings")
-    place = place_of(tensor)
+    try:
+        place = place_of(tensor)
+    except (Error, TypeError) as error:
+        raise _tree.at_path(error, "items", (key,)) from None
     if isinstance(place, Serialised):
         raise InvalidArgumentError(f"{key!r} is serialised, and cannot be streamed")
     stream.wait_ready(size=_dtypes.size_of(place.dtype, place.shape))
     view = source_view(place)
     if view is None:
-        staging = place.staging(connection)
+        staging = place.staging(connection, place.dtype)
         wait_for(place.store(staging))
         view = staging.contiguous_view()
     stream.write(key=key, view=view)

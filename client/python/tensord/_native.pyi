@@ -15,12 +15,17 @@ Range: TypeAlias = tuple[int, int, int, int, bytes | None]
 View: TypeAlias = tuple[int | list[Range], int, Shape, object]
 # dtype, shape, size in bytes, and offset in its group.
 Entry: TypeAlias = tuple[int, Shape, int, int]
-# A key, which of it, and where that goes: with None, into a new block.
-Part: TypeAlias = tuple[str, Box | None, View | None]
+# A key; along each dimension a start and a stop, or a list of positions; and where that goes: with
+# None, into a new block.
+Part: TypeAlias = tuple[str, tuple[tuple[int, int] | list[int], ...] | None, View | None]
+# A key and its tensor, and if that is a shard the whole's shape and the offset in it.
+Item: TypeAlias = tuple[str, View, tuple[Shape, Shape] | None]
+# Items, metadata, the tree, and if it is a rank's: the rank, the number of ranks and the run.
+Group: TypeAlias = tuple[list[Item], str | None, bytes | None, tuple[int, int, str] | None]
 # A peer and a name, or a reference.
 Source: TypeAlias = tuple[str | None, str | None, str | None]
-# A file's path, and if it is raw its dtype and perhaps its shape.
-Input: TypeAlias = tuple[bytes, int, Shape | None]
+# A file's path, if it is raw its dtype and perhaps its shape, and its format.
+Input: TypeAlias = tuple[bytes, int, Shape | None, int]
 # File, function, source, line, start, end, module class and module instance.
 Frame: TypeAlias = tuple[str, str, str, int, int, int, str | None, str | None]
 
@@ -32,6 +37,8 @@ DECLINE: int
 RENEW: int
 MAP: int
 OPEN: int
+STAT: int
+FLOAT4_PAIRS: int
 
 @final
 class Block:
@@ -42,6 +49,10 @@ class Block:
 @final
 class Output:
     """A file that appears whole or not at all. It takes one result."""
+
+@final
+class Subscription:
+    """A reader's place in a name's steps."""
 
 @final
 class Op:
@@ -80,6 +91,10 @@ class Op:
     def warning(self) -> str: ...
     def is_group(self) -> bool: ...
     def contents(self) -> dict[str, Entry]: ...
+    def trees(self) -> list[bytes]:
+        """The different ones that a group's sources or ranks have, in their order."""
+    def origin(self) -> tuple[str | None, str | None, int, int]:
+        """The source, the run, its ranks, and how many of them were found."""
     def group_metadata(self) -> bytes: ...
     def memory(self) -> tuple[Any, int]:
         """A buffer, and where in it the whole publication begins."""
@@ -98,7 +113,8 @@ class Connection:
         namespace: str | None = None,
         name: str | None = None,
         step: int = 0,
-        content: View | dict[str, View] | None,
+        content: View | None,
+        group: Group | None = None,
         file: Input | None = None,
         readers: int = 1,
         keep: bool = False,
@@ -106,10 +122,13 @@ class Connection:
         ttl: float | None = None,
         lend: bool = False,
         metadata: bytes | None = None,
-        group_metadata: str | None = None,
         checksum: bool = False,
         more: bool = False,
     ) -> Op: ...
+    def push(self, *, max_unread: int, timeout: float | None, **as_for_publish: Any) -> Op: ...
+    def pull(self, *, hosts: list[str], is_left_open: bool, **as_for_receive: Any) -> Op:
+        """With `is_left_open`, setting `confirmed` does nothing: only `finish` confirms."""
+    def subscribe(self, *, namespace: str | None, name: str, hosts: list[str]) -> Subscription: ...
     def receive(
         self,
         *,
@@ -147,6 +166,9 @@ class Connection:
         wait_for_peer: bool = False,
         sources: list[Source] | None = None,
         joins: list[tuple[str | None, int]] | None = None,
+        hosts: list[str] | None = None,
+        subscription: Subscription | None = None,
+        keys: list[str] | None = None,
         opened: Op | None = None,
         parts: list[Part] | None = None,
     ) -> Op: ...
@@ -192,7 +214,9 @@ class Connection:
         priority: str = "normal",
         wait_for_peer: bool = False,
     ) -> Op: ...
-    def publish_file_stream(self, *, path: bytes, **as_for_publish_stream: Any) -> None: ...
+    def publish_file_stream(
+        self, *, path: bytes, format: int, **as_for_publish_stream: Any
+    ) -> None: ...
     def receive_file_stream(self, *, output: Output, **as_for_receive_stream: Any) -> None: ...
     def fail(
         self,
@@ -233,6 +257,7 @@ class Connection:
         step: int = 0,
         topic: str,
         argument: str | None = None,
+        peer: str | None = None,
         timeout: float | None = None,
     ) -> Op: ...
     def alloc(self, size: int, /) -> Block: ...
@@ -265,7 +290,9 @@ def is_writable(address: int, /) -> bool: ...
 def copy(to: int, source: int, size: int, /) -> None: ...
 def stack_key(module_call: object, /) -> bytes: ...
 def address(buffer: object, /) -> int: ...
-def dlpack(capsule: object, /) -> tuple[int, int, Shape, Shape | None]: ...
+def dlpack(capsule: object, /) -> tuple[int, int, Shape, Shape | None, int]:
+    """Address, dtype, shape, strides in elements, and DLPack's flags."""
+
 def dtypes() -> list[tuple[int, str, int, str | None]]: ...
 def parse_reference(text: str, /) -> tuple[str, str, str, int, int, int]: ...
 def encode_strings(shape: Shape, strings: list[bytes | str], /) -> bytes: ...

@@ -12,11 +12,12 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from . import _dtypes, _native
+from ._casts import cast
 from ._dtypes import BITS
 from .errors import InvalidArgumentError
 
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
     from ._native import Box, Range, Shape, View
 
 _RANGES_MAX = 1 << 16
-_PIECES_MAX = 1 << 22
-_RUN_MIN = 64  # a destination of shorter runs is faster through a copy
+PIECES_MAX = 1 << 22
+RUN_MIN = 64  # shorter runs move faster through a copy
 
 
 class Copy(Protocol):
@@ -59,7 +60,7 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def store(self, staging: Host, rows: Any = None) -> list[Copy]:
-        """Copies this, or the chosen rows of it, to `staging`."""
+        """Copies this, or the chosen rows of it, to `staging`, which may have another dtype."""
 
     @abc.abstractmethod
     def load(self, staging: Host, rows: Any = None) -> list[Copy]:
@@ -74,11 +75,11 @@ class Place(abc.ABC):
         return []
 
     def destination(self) -> View | None:
-        return self.view(_RUN_MIN)
+        return self.view(RUN_MIN)
 
-    def staging(self, connection: _native.Connection) -> Host:
-        block = connection.alloc_stage(_dtypes.size_of(self.dtype, self.shape))
-        return Host(_native.address(block), self.dtype, self.shape, None, block)
+    def staging(self, connection: _native.Connection, dtype: int) -> Host:
+        block = connection.alloc_stage(_dtypes.size_of(dtype, self.shape))
+        return Host(_native.address(block), dtype, self.shape, None, block)
 
 
 class Host(Place):
@@ -94,7 +95,8 @@ class Host(Place):
     def of(cls, view: View) -> Host:
         """For a view that is one address."""
         address, dtype, shape, owner = view
-        return cls(cast(int, address), dtype, shape, None, owner)
+        assert isinstance(address, int)
+        return cls(address, dtype, shape, None, owner)
 
     @property
     def strides(self) -> Sequence[int]:
@@ -137,7 +139,7 @@ class Host(Place):
         if (
             length < shortest_run
             or math.prod(counts[:-1]) > _RANGES_MAX
-            or math.prod(counts) > _PIECES_MAX
+            or math.prod(counts) > PIECES_MAX
             or any(stride <= 0 for _, stride in loops)
         ):
             return None
@@ -202,7 +204,11 @@ class Host(Place):
     def store(self, staging: Host, rows: Any = None) -> list[Copy]:
         if 0 in staging.shape:
             return []
-        if rows is not None:
+        if staging.dtype != self.dtype:
+            chosen = self.array() if rows is None else self.array()[rows]
+            by_torch = self._is_torch() or staging._is_torch()
+            cast(staging.array(), staging.dtype, chosen, self.dtype, by_torch)
+        elif rows is not None:
             np.take(self.array(), rows, axis=0, out=staging.array(), mode="clip")
         elif self._strides is None and staging._strides is None:
             _native.copy(staging.address, self.address, _dtypes.size_of(self.dtype, self.shape))
@@ -213,8 +219,15 @@ class Host(Place):
     def load(self, staging: Host, rows: Any = None) -> list[Copy]:
         if rows is None or 0 in staging.shape:
             return staging.store(self)
-        self.array()[rows] = staging.array()
+        arrived = staging.array()
+        if staging.dtype != self.dtype:
+            arrived = np.empty(staging.shape, _dtypes.carrier(self.dtype))
+            cast(arrived, self.dtype, staging.array(), staging.dtype, self._is_torch())
+        self.array()[rows] = arrived
         return []
+
+    def _is_torch(self) -> bool:
+        return type(self.owner).__module__.partition(".")[0] == "torch"
 
 
 class Serialised(Host):

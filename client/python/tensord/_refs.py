@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from . import _dtypes, _native
 from ._futures import Future, Owner, Release, release_of
+from ._steps import complete
+from ._warnings import warn
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._native import Entry
+
+Priority: TypeAlias = Literal["normal", "low"]
 
 _REASONS = (None, "read", "declined", "expired", "dropped", "stopped", "failed", "unknown")
 
@@ -70,6 +75,12 @@ def ref_of(op: _native.Op) -> Ref:
     return Ref(op.reference() or "")
 
 
+def with_warning(value_of: Callable[[_native.Op], Ref], op: _native.Op) -> Ref:
+    """For a publish that the library may have something to say about."""
+    warn(op.warning())
+    return value_of(op)
+
+
 class Loan(Ref):
     """What a lent publish returns. It pickles as a plain Ref."""
 
@@ -98,6 +109,13 @@ def peer_or_reference(source: Ref | str, name: str | None) -> tuple[str | None, 
     return source, None
 
 
+def hosts_of(hosts: Iterable[str] | str) -> list[str]:
+    peers = [hosts] if isinstance(hosts, str) else list(hosts)
+    if not peers or not all(isinstance(peer, str) for peer in peers):
+        raise InvalidArgumentError("`hosts` is a list of one or more peers, as strings")
+    return peers
+
+
 def name_of(name: str | None, reference: str | None) -> str:
     return name or Ref(reference or "").name
 
@@ -111,13 +129,42 @@ def metadata_of(op: _native.Op) -> Any:
         return data
 
 
-class Received(NamedTuple):
-    """What a receive returns with `details=True`."""
-
+class _Fields(NamedTuple):
     value: Any
     step: int
     metadata: bytes
     group_metadata: Any
+
+
+class Received(_Fields):
+    """What a receive returns with `details=True`. It unpacks into its first four attributes."""
+
+    source: str | None = None  # the peer that had it; of shards, the one with the lowest rank
+    run: str | None = None  # of shards
+    missing: Sequence[str] = ()  # keys of `out` that were not published
+    unexpected: Sequence[str] = ()  # published keys that `out` does not have
+    _unconfirmed: tuple[_native.Op, Owner] | None = None
+
+    def confirm(self) -> None:
+        """After `pull(confirm=False)`: takes the item off its queue. A repeat does nothing."""
+        if held := self._unconfirmed:
+            complete(held[0].finish())
+            self._unconfirmed = None
+
+    def give_back(self) -> None:
+        """After `pull(confirm=False)`: leaves the item for another consumer, unless confirmed."""
+        if held := vars(self).pop("_unconfirmed", None):
+            held[0].give_back()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "_unconfirmed"}
+
+
+def received_of(value: Any, opened: _native.Op, peer: str | None = None) -> Received:
+    got = Received(value, *opened.details(), metadata_of(opened))
+    source, got.run, _, _ = opened.origin()
+    got.source, got.missing, got.unexpected = source or peer, [], []
+    return got
 
 
 class TensorInfo(NamedTuple):
@@ -140,6 +187,10 @@ class Info:
     tensor: TensorInfo | None
     contents: dict[str, TensorInfo] | None
     group_metadata: Any
+    # Of shards: their run, how many ranks it has, and how many of them the hosts have now.
+    run: str | None = None
+    ranks: int = 0
+    ranks_found: int = 0
 
     @classmethod
     def of(cls, opened: _native.Op) -> Info:
@@ -147,7 +198,8 @@ class Info:
         if not opened.is_group():
             return cls(ref, *opened.details(), TensorInfo.of(entry) if entry else None, None, {})
         contents = {name: TensorInfo.of(each) for name, each in opened.contents().items()}
-        return cls(ref, *opened.details(), None, contents, metadata_of(opened))
+        (step, metadata), (_, run, ranks, found) = opened.details(), opened.origin()
+        return cls(ref, step, metadata, None, contents, metadata_of(opened), run, ranks, found)
 
 
 class MemoryInfo(NamedTuple):

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ._files import File
 from ._places import Place
 from .errors import FailedPreconditionError
 
@@ -20,15 +22,31 @@ if TYPE_CHECKING:
 
 
 class Resizable:
-    """Stands in for `out`, of which the tensors in `ids` must be staged."""
+    """Stands in for an `out` that may have such tensors."""
 
-    def __init__(self, out: Any) -> None:
+    def __init__(self, connection: Connection, out: Any) -> None:
         self.out = out
-        self.ids: set[int] = set()
-        self.storages: list[tuple[Any, int, int]] = []  # each with its address and size
+        self._connection = connection
+        self._storages: list[tuple[Any, int, int]] = []  # each with its address and size
+
+    def watch(self, destination: Any) -> bool:
+        """Whether this part of `out` must be staged. Then `check` looks at it from now on."""
+        tensor_type, count = _torch().torch.Tensor, len(self._storages)
+        is_place = not isinstance(destination, tensor_type) and isinstance(destination, Place)
+        for tensor in destination.tensors() if is_place else [destination]:
+            if not isinstance(tensor, tensor_type):
+                continue
+            try:
+                storage = _torch().storage_of(tensor)
+                address, size = storage.data_ptr(), storage.nbytes()
+            except RuntimeError:
+                continue  # it is sparse or the like, and will be refused
+            if size and not self._connection.is_shared(address, size):
+                self._storages.append((storage, address, size))
+        return len(self._storages) > count
 
     def check(self) -> None:
-        for storage, address, size in self.storages:
+        for storage, address, size in self._storages:
             if storage.data_ptr() != address or storage.nbytes() < size:
                 raise FailedPreconditionError(
                     "the storage of `out` was freed or resized during the receive"
@@ -36,26 +54,12 @@ class Resizable:
 
 
 def guarded(connection: Connection, out: Any) -> Any:
-    """`out` itself if none of it can be resized, as in NumPy and in shared memory."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+    """`out` itself where a glance shows that it cannot be resized, as in NumPy or shared memory."""
+    if out is None or "torch" not in sys.modules or isinstance(out, np.ndarray | File):
         return out
-    storage_of = _torch().storage_of
-    resizable = Resizable(out)
-    for destination in out.values() if isinstance(out, Mapping) else [out]:
-        is_place = not isinstance(destination, torch.Tensor) and isinstance(destination, Place)
-        for tensor in destination.tensors() if is_place else [destination]:
-            if not isinstance(tensor, torch.Tensor):
-                continue
-            try:
-                storage = storage_of(tensor)
-                address, size = storage.data_ptr(), storage.nbytes()
-            except RuntimeError:
-                continue  # it is sparse or the like, and will be refused
-            if size and not connection.is_shared(address, size):
-                resizable.ids.add(id(destination))
-                resizable.storages.append((storage, address, size))
-    return resizable if resizable.ids else out
+    if type(out) in _torch().PLAIN_TYPES and not Resizable(connection, out).watch(out):
+        return out
+    return Resizable(connection, out)
 
 
 @functools.cache

@@ -74,6 +74,7 @@ class Session:
         """A tensor in shared memory, which can be lent, and received into without a copy.
 
         A dtype of PyTorch or NumPy gives that framework's tensor; a name gives the default one's.
+        JAX's arrays are immutable, so there it is NumPy's.
         """
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         number = _dtypes.number_of(dtype)
@@ -81,12 +82,16 @@ class Session:
             raise InvalidArgumentError(f"cannot allocate a {_dtypes.text_of(number, sizes)}")
         if framework is None and not isinstance(dtype, str):
             framework = "torch" if _dtypes.is_torch_dtype(dtype) else "numpy"
-        size = _dtypes.size_of(number, sizes)
+        chosen, size = self._choose(framework), _dtypes.size_of(number, sizes)
         block = self._connection.alloc(size)
-        return _dtypes.wrap(self._choose(framework), (number, sizes, size, 0), block, 0)
+        entry = number, sizes, size, 0
+        return _dtypes.wrap("numpy" if chosen == "jax" else chosen, entry, block, 0)
 
     def share(self, module: Any) -> None:
-        """Moves an nn.Module's parameters and buffers into shared memory, with ties and views."""
+        """Moves an nn.Module's parameters and buffers into shared memory, with ties and views.
+
+        Of a DTensor, it moves this rank's shard.
+        """
         from ._sharing import share
 
         share(module, self.empty)

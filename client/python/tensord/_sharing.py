@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._dtensor import local_of
+from ._shards import is_dtensor
 from ._torch import PLAIN_TYPES, elements_spanned, place_of, storage_of, strided, torch
 from .errors import InvalidArgumentError
 
@@ -14,7 +16,10 @@ _ALIGNMENT = 64
 
 def share(module: Any, empty: Callable[..., Any]) -> None:
     """`empty` is `Client.empty`, which allocates the shared tensors."""
+    sharded_by_fsdp = list(_fsdp_parameters(module))
     registered = [*module.parameters(), *module.buffers()]
+    registered = [local_of(each) if is_dtensor(each) else each for each in registered]
+    registered += [each._sharded_param_data for each in sharded_by_fsdp]
     if not all(tensor.is_cpu for tensor in registered):
         raise InvalidArgumentError("only a module on the CPU can move into shared memory")
     by_storage: dict[int, dict[int, Any]] = defaultdict(dict)
@@ -27,6 +32,19 @@ def share(module: Any, empty: Callable[..., Any]) -> None:
     for tensors in by_storage.values():
         for overlapping in _overlapping(list(tensors.values())):
             _move(overlapping, empty)
+
+
+def _fsdp_parameters(module: Any) -> Iterator[Any]:
+    """FSDP2 gathers from a padded buffer of its own, of which a parameter's shard is a view.
+
+    This first makes the modules show their sharded parameters, as `state_dict` does.
+    """
+    for each in module.modules():
+        if hasattr(each, "_get_fsdp_state"):
+            each.reshard()
+            state = each._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from (parameter for group in groups if group for parameter in group.fsdp_params)
 
 
 def _attributes(module: Any) -> Iterator[Any]:

@@ -74,9 +74,18 @@ class Table(Session):
     def _remove(self, **options: Any) -> int:
         return complete(self._connection.remove(site=self._here(), **options)).count()
 
-    def ls(self, prefix: str = "", *, namespace: str | None = None) -> list[dict[str, Any]]:
-        """The keys under `prefix`, as `tensorctl ls --json` has them."""
-        return self._all_pages("list", "tensors", namespace=namespace, name=prefix)
+    def ls(
+        self,
+        prefix: str = "",
+        *,
+        peer: str | None = None,
+        timeout: float | None = None,
+        namespace: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The keys under `prefix`, here or at `peer`, as `tensorctl ls --json` has them."""
+        return self._all_pages(
+            "list", "tensors", namespace=namespace, name=prefix, peer=peer, timeout=timeout
+        )
 
     def namespaces(self) -> list[dict[str, Any]]:
         """The namespaces in which this user has tensors, each with their number and size."""

@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _dtypes, _native
 from ._dtypes import BITS, KNOWN, RawTensor
-from ._places import Copy, Host, Place, Serialised, refuse_as_destination, wait_for
+from ._places import RUN_MIN, Host, Place, Serialised, refuse_as_destination
+from ._shards import Shard, is_dtensor
+from ._tree import PLAIN_TYPES
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from ._native import Connection, View
 
+_DLPACK_VERSION = 1, 1
+_DLPACK_READ_ONLY, _DLPACK_COPIED, _DLPACK_PADDED = 1, 2, 4
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
 # Packages whose arrays must never change, although their DLPack capsules do not say so.
 _IMMUTABLE_PACKAGES = {"jax", "jaxlib", "pyarrow", "tensorflow"}
@@ -44,6 +48,29 @@ def plain(tensor: Any, writer: Connection | None = None) -> View | None:
     return view_of(tensor, writer) if view_of else None
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether it is meant as one, or as a shard of one. `place_of` may still refuse it."""
+    kind = type(value)
+    if kind in _plain:
+        return True
+    if kind in PLAIN_TYPES or kind is dict:
+        return False
+    if hasattr(value, "__dlpack__") or isinstance(value, Shard | RawTensor | np.generic | Place):
+        return True
+    try:
+        memoryview(value)
+    except TypeError:
+        return False
+    except (ValueError, BufferError):
+        pass
+    return True
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
 def mark_written(out: Any) -> None:
     """Tells the framework that tensors change. `plain` or `place_of` has accepted them."""
     if mark := _mark_written.get(type(out), _mark_members):
@@ -51,9 +78,23 @@ def mark_written(out: Any) -> None:
 
 
 def _mark_members(out: Any) -> None:
-    if isinstance(out, Mapping | Place):
-        for each in out.tensors() if isinstance(out, Place) else out.values():
-            mark_written(each)
+    for each in _members_of(out):
+        mark_written(each)
+
+
+def _members_of(out: Any) -> Iterable[Any]:
+    if is_dtensor(out):
+        from . import _dtensor, _torch
+
+        _torch.mark_written(out)  # it has a counter of its own
+        return [_dtensor.local_of(out)]
+    if is_module(out):
+        return [*out.parameters(), *out.buffers()]
+    if isinstance(out, Mapping):
+        return out.values()
+    if isinstance(out, Shard):
+        return [out.tensor]
+    return out.tensors() if isinstance(out, Place) else out if isinstance(out, list | tuple) else ()
 
 
 def _torch_place(tensor: Any, writable: bool) -> Place:
@@ -93,7 +134,28 @@ def _numpy_place(array: Any, writable: bool) -> Place:
     if not array.flags.writeable:
         refuse_as_destination(writable, "read-only")
     dtype = _dtypes.number_of(array.dtype)
+    if BITS[dtype] % 8:
+        return _packed_place(array.view(np.uint8), dtype, writable)
     return Host(_native.address(array), dtype, array.shape, array.strides, array)
+
+
+def _packed_place(padded: Any, dtype: int, writable: bool) -> Place:
+    refuse_as_destination(writable, f"{_dtypes.NAMES[dtype]} with a whole byte for each element")
+    data = _dtypes.packed(padded, dtype)
+    return Host(_native.address(data), dtype, padded.shape, None, data)
+
+
+def _jax_place(array: Any, writable: bool) -> Place:
+    """NumPy gets a view of an array on the CPU, and a copy of one on other devices."""
+    refuse_as_destination(writable, "read-only or immutable, as a JAX array is")
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise InvalidArgumentError(
+            "this JAX array lies on several hosts: publish a Shard of each addressable shard"
+        )
+    try:
+        return _numpy_place(np.asarray(array), writable)
+    except RuntimeError as error:  # it was donated or deleted
+        raise InvalidArgumentError(f"a JAX array gave no data: {error}") from None
 
 
 def _raw_place(raw: RawTensor, writable: bool) -> Place:
@@ -117,6 +179,16 @@ def _is_immutable(tensor: Any) -> bool:
     return False
 
 
+def _capsule_of(tensor: Any) -> object:
+    try:
+        try:
+            return tensor.__dlpack__(max_version=_DLPACK_VERSION)
+        except TypeError:  # it is older than DLPack 1
+            return tensor.__dlpack__()
+    except BufferError as error:
+        raise InvalidArgumentError(f"a {type(tensor).__name__} gave no DLPack: {error}") from None
+
+
 def _dlpack_place(tensor: Any, writable: bool) -> Place:
     if writable and _is_immutable(tensor):
         refuse_as_destination(writable, f"read-only or immutable, as a {type(tensor).__name__} is")
@@ -124,13 +196,17 @@ def _dlpack_place(tensor: Any, writable: bool) -> Place:
         if "torch" not in sys.modules:
             raise InvalidArgumentError("tensors on a device move through PyTorch: import it first")
         return place_of(sys.modules["torch"].from_dlpack(tensor), writable)
-    try:
-        capsule = tensor.__dlpack__()
-    except BufferError as error:
-        raise InvalidArgumentError(f"a {type(tensor).__name__} gave no DLPack: {error}") from None
-    address, dtype, shape, steps = _native.dlpack(capsule)
-    if writable and 0 not in shape and not _native.is_writable(address):
+    capsule = _capsule_of(tensor)
+    address, dtype, shape, steps, flags = _native.dlpack(capsule)
+    if flags & _DLPACK_COPIED:
+        refuse_as_destination(writable, f"a {type(tensor).__name__}, which exports only a copy")
+    if flags & _DLPACK_READ_ONLY or (
+        writable and 0 not in shape and not _native.is_writable(address)
+    ):
         refuse_as_destination(writable, "read-only")
+    if flags & _DLPACK_PADDED and BITS[dtype] % 8:
+        padded = Host(address, _dtypes.UINT8, shape, steps, capsule)
+        return _packed_place(padded.array(), dtype, writable)
     if steps is None:
         return Host(address, dtype, shape, None, capsule)
     if BITS[dtype] % 8:
@@ -153,6 +229,8 @@ def place_of(tensor: Any, writable: bool = False) -> Place:
         return _numpy_place(np.asarray(tensor), writable)
     if isinstance(tensor, RawTensor):
         return _raw_place(tensor, writable)
+    if isinstance(tensor, getattr(sys.modules.get("jax"), "Array", ())):
+        return _jax_place(tensor, writable)
     if hasattr(tensor, "__dlpack__"):
         return _dlpack_place(tensor, writable)
     try:
@@ -165,32 +243,4 @@ def place_of(tensor: Any, writable: bool = False) -> Place:
 
 def source_view(place: Place) -> View | None:
     """For a snapshot. NumPy copies a strided tensor faster than a list of ranges does."""
-    return place.view() if not isinstance(place, Host) or place.is_contiguous() else None
-
-
-def content_of(connection: Connection, value: Any, lend: bool) -> View | dict[str, View] | None:
-    """What to publish. A tensor that needs staging is copied once, however many keys it has."""
-    staged: dict[object, tuple[View, Place]] = {}  # the place keeps its address from being reused
-    copies: list[Copy] = []
-
-    def view_of(tensor: Any) -> View:
-        place = place_of(tensor)
-        if view := place.view() if lend else source_view(place):
-            return view
-        if lend:
-            raise InvalidArgumentError(
-                "only shared memory in a regular layout can be lent: see Client.empty"
-            )
-        identity = place.identity()
-        if identity not in staged:
-            staging = place.staging(connection)
-            copies.extend(place.store(staging))
-            staged[identity] = staging.contiguous_view(), place
-        return staged[identity][0]
-
-    try:
-        if isinstance(value, Mapping):
-            return {key: plain(each) or view_of(each) for key, each in value.items()}
-        return None if value is None else view_of(value)
-    finally:
-        wait_for(copies)
+    return place.view(RUN_MIN) if not isinstance(place, Host) or place.is_contiguous() else None

@@ -2,182 +2,206 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _dtypes
+from . import _dtypes, _index, _tree
+from ._destinations import Destination, Destinations, Loadable, Target
 from ._files import File, open_output
-from ._places import Host, Place, check_apart, shape_of
-from ._resizable import Resizable
-from ._tensors import mark_written, place_of, plain
-from .errors import InvalidArgumentError, NotFoundError, OutOfRangeError
+from ._index import Choice, part_of
+from ._matching import Match
+from ._places import Place
+from ._tensors import mark_written
+from .errors import InvalidArgumentError, NotFoundError
 
 if TYPE_CHECKING:
-    from ._native import Box, Connection, Entry, Op, Part, Shape, View
+    from ._native import Connection, Entry, Op, Part, Shape
 
 ALONE = ""  # the key of a tensor that is in no group
 
 
 class Staged(NamedTuple):
-    """A destination without a view, and what goes there: one key's box, or those of tied keys."""
+    """A destination without a view, and what goes there: part of one key, or of tied keys."""
 
     place: Place
-    boxes: list[tuple[str, Box]]
+    dtype: int  # in which it arrives
+    sources: list[tuple[str, Choice]]
+
+
+class Plan:
+    """How one publication reaches the reader. Parts without a view are new tensors."""
+
+    def __init__(self, match: Match) -> None:
+        self.match = match
+        self.parts: list[Part] = []
+        self.staged: dict[object, Staged] = {}
+        self.new: dict[str, tuple[int, Shape]] = {}
 
 
 class Wanted:
-    """The caller's request. It looks at `out` now, in the caller's thread, while nothing moves."""
-
     def __init__(
         self,
         connection: Connection,
         framework: str,
         *,
         out: Any,
-        keys: Iterable[str] | None = None,
+        keys: Iterable[str | int] | None = None,
         index: Any = None,
         dim: int | Mapping[str, int] | None = None,
+        strict: bool = True,
+        cast: bool = False,
     ) -> None:
         if isinstance(keys, str):
             raise InvalidArgumentError("`keys` is a list of keys, not one string")
-        self._resizable = out if isinstance(out, Resizable) else Resizable(out)
-        out, must_stage = self._resizable.out, self._resizable.ids
         self.file = (out, open_output(out)) if isinstance(out, File) else None
-        out = None if self.file else out
-        self._framework, self._out, self._index, self._dim = framework, out, index, dim
-        self._names_keys = keys is not None or isinstance(out, Mapping)
-        self._tensors: dict[str, Any] = dict(out) if isinstance(out, Mapping) else {ALONE: out}
-        if keys is not None:
-            self._tensors = {name: self._tensors.get(name) for name in keys}
-        self._views: dict[str, View] = {}
-        self._staged: dict[str, Place] = {}
-        for name, tensor in self._tensors.items():
-            view = plain(tensor, connection)
-            if id(tensor) in must_stage:
-                self._staged[name] = Host.of(view) if view else place_of(tensor, writable=True)
-            elif view:
-                self._views[name] = view
-            elif tensor is not None:
-                place = place_of(tensor, writable=True)
-                if view := place.destination():
-                    self._views[name] = view
-                else:
-                    self._staged[name] = place
-        if self._staged:  # the library checks only the destinations that it sees
-            check_apart(
-                [*self._staged.values(), *(place_of(self._tensors[n]) for n in self._views)]
-            )
+        self._destinations = Destinations(connection, None if self.file else out, keys)
+        self._root = self._destinations.root
+        if keys is not None and type(self._root) not in (dict, Loadable):
+            raise InvalidArgumentError("with `keys`, `out` must map its keys, or be a module")
+        self._framework, self._index, self._dim = framework, index, dim
+        self._strict, self._cast = strict, cast
 
-    def alone(self) -> tuple[Any, View | None, Place | None]:
-        """If `out` is one tensor that is wanted whole: that, and its view or else its place."""
-        if self._names_keys or self._index is not None:
-            return None, None, None
-        return self._out, self._views.get(ALONE), self._staged.get(ALONE)
+    def alone(self) -> tuple[Any, Target | None]:
+        """If `out` is one tensor that is wanted whole and as it is: that, and its memory."""
+        root = self._root
+        if type(root) is not Destination or root.whole_shape is not None:
+            return None, None
+        if self._index is not None or self._cast:
+            return None, None
+        return root.tensor, root.targets[0]
+
+    def has_shards(self) -> bool:
+        return any(each.whole_shape is not None for each in self._destinations.found.values())
 
     def check_in_place(self) -> None:
         """Call it before each copy into a staged destination."""
-        self._resizable.check()
+        if resizable := self._destinations.resizable:
+            resizable.check()
 
     def mark_written(self) -> None:
-        mark_written(self._tensors)
+        for each in self._destinations.found.values():
+            mark_written(each.tensor)
+
+    def names(self) -> list[str] | None:
+        """What is asked for, as far as that is known before the group is. None is all of it."""
+        root = self._root.members if type(self._root) is Loadable else self._root
+        if root is None:
+            return None
+        paths = list(self._destinations.found)
+        if type(root) is dict:
+            paths += [(key,) for key, member in root.items() if member is None]
+        return list(map(_tree.name_of, paths))
 
     def joins(self) -> list[tuple[str | None, int]]:
         """Only for the keys that are asked for: the others need not fit together."""
         dim = self._dim
-        if isinstance(dim, Mapping):
-            asked = self._tensors if self._names_keys else dim
-            return [
-                (name, each) for name, each in dim.items() if name in asked and each is not None
-            ]
         if dim is None:
             return []
-        return [(name, dim) for name in self._tensors] if self._names_keys else [(None, dim)]
+        names = None if type(self._root) is Destination else self.names()
+        if not isinstance(dim, Mapping):
+            return [(None, dim)] if names is None else [(name, dim) for name in names]
+        asked = dim if names is None else set(names)
+        return [(name, each) for name, each in dim.items() if name in asked and each is not None]
 
-    def plan(
-        self, entries: dict[str, Entry], is_group: bool, source_count: int = 1
-    ) -> tuple[list[Part], list[Staged]]:
-        """Checks the request against the sources. Parts without a view are new tensors."""
-        indexes = self._check_group(entries) if is_group else self._check_tensor(source_count)
-        parts: list[Part] = []
-        staged: dict[object, Staged] = {}
-        views = self._views
-        for name in self._names(entries, is_group):
-            dtype, shape, _, _ = entries[name]
-            box = None
-            if (index := indexes.get(name)) is not None:
-                box = _box_of(index, shape, _label(name))
-                shape = shape_of(box)
-            if view := views.get(name):
-                if view[1] != dtype or view[2] != shape:
-                    raise _mismatch(name, (dtype, shape), view[1:3])
-            elif place := self._staged.get(name):
-                if (place.dtype, place.shape) != (dtype, shape):
-                    raise _mismatch(name, (dtype, shape), (place.dtype, place.shape))
-                boxes = staged.setdefault(place.identity(), Staged(place, [])).boxes
-                boxes.append((name, box or whole(shape)))
-                continue
-            parts.append((name, box, view))
-        return parts, list(staged.values())
+    def plan(self, opened: Op, entries: dict[str, Entry], source_count: int = 1) -> Plan:
+        """Checks the request against the sources."""
+        is_group = opened.is_group()
+        tree = _tree.of_group(opened.trees(), entries) if is_group else _tree.Leaf(ALONE)
+        plan = Plan(Match(self._root, tree, entries, self._strict))
+        if type(tree) is _tree.Leaf:
+            indexes = self._index_of_tensor(tree, source_count)
+        else:
+            indexes = self._indexes_of_group(entries)
+        for name, destination in plan.match.wanted.items():
+            entry, view = entries[name], destination.view if destination else None
+            if view and view[1] == entry[0] and view[2] == entry[1] and name not in indexes:
+                plan.parts.append((name, None, view))
+            else:
+                self._add(plan, name, entry, indexes.get(name), destination)
+        if self._cast and plan.staged:
+            self._destinations.check_apart()
+        return plan
 
-    def value(self, entries: dict[str, Entry], is_group: bool, read: Op) -> Any:
+    def value(self, plan: Plan, read: Op) -> Any:
         """What the caller gets, once `read` has brought the parts."""
-        tensors = {name: self._tensors.get(name) for name in self._names(entries, is_group)}
-        if len(tensors) > len(self._views) + len(self._staged):
+        tensors = {name: each.tensor for name, each in plan.match.wanted.items() if each}
+        if plan.new:
             arrived, block = read.parts(), read.block()
-            for name, tensor in tensors.items():
-                if tensor is None:
-                    tensors[name] = _dtypes.wrap(self._framework, arrived[name], block, 0)
-        return tensors if is_group else tensors[ALONE]
+            for name, (dtype, shape) in plan.new.items():
+                entry = dtype, shape, *arrived[name][2:]
+                tensors[name] = _dtypes.wrap(self._framework, entry, block, 0)
+        return plan.match.value(tensors)
 
-    def _names(self, entries: dict[str, Entry], is_group: bool) -> Iterable[str]:
-        return entries if is_group and not self._names_keys else self._tensors
-
-    def _check_tensor(self, source_count: int) -> Mapping[str, Any]:
-        if self._names_keys or isinstance(self._index, Mapping) or isinstance(self._dim, Mapping):
+    def _index_of_tensor(self, name: str, source_count: int) -> Mapping[str, Any]:
+        if isinstance(self._index, Mapping) or isinstance(self._dim, Mapping):
             raise InvalidArgumentError("this is one tensor, not a group with keys")
         if self._dim is None and source_count > 1:
             raise InvalidArgumentError("give the `dim` along which the shards join")
-        return {ALONE: self._index}
+        return {name: self._index}
 
-    def _check_group(self, entries: dict[str, Entry]) -> Mapping[str, Any]:
-        if not all(each is None or isinstance(each, Mapping) for each in (self._out, self._index)):
+    def _indexes_of_group(self, entries: dict[str, Entry]) -> Mapping[str, Any]:
+        indexes = {} if self._index is None else self._index
+        if not isinstance(indexes, Mapping):
             raise InvalidArgumentError("this is a group: `out` and `index` must map its keys")
-        indexes: Mapping[str, Any] = self._index or {}
-        dims = self._dim if isinstance(self._dim, Mapping) else {}
-        for name in *self._names(entries, True), *indexes, *dims:
-            if name not in entries:
+        for name in *indexes, *(self._dim if isinstance(self._dim, Mapping) else ()):
+            if name not in entries and self._strict:
                 raise NotFoundError(f"the group has no key {name!r}")
         return indexes
 
+    def _add(
+        self, plan: Plan, name: str, entry: Entry, index: Any, destination: Destination | None
+    ) -> None:
+        dtype, shape, _, _ = entry
+        if dtype == _dtypes.FLOAT4 and self._wants_pairs(destination):
+            dtype, shape = _dtypes.in_pairs(shape)
+        if destination and destination.whole_shape is not None:
+            if index is not None:
+                raise InvalidArgumentError(
+                    f"{_label(name)} has both an `index` and a sharded `out`"
+                )
+            self._check(name, dtype, shape, destination.targets[0].dtype, destination.whole_shape)
+            for target in destination.targets:
+                _route(plan, name, dtype, _index.of_box(target.box or ()), target)
+            return
+        choice, result = None, shape
+        if index is not None:
+            choice, result = _index.choice_of(index, shape, _label(name))
+        if not destination:
+            plan.new[name] = dtype, result
+            plan.parts.append(part_of(name, dtype, choice, None))
+            return
+        target = destination.targets[0]
+        if target.dtype != dtype or target.shape != result:
+            self._check(name, dtype, result, target.dtype, target.shape)
+        _route(plan, name, dtype, choice, target)
 
-def whole(shape: Shape) -> Box:
-    return tuple((0, size) for size in shape)
+    def _wants_pairs(self, destination: Destination | None) -> bool:
+        if destination:
+            return destination.targets[0].dtype == _dtypes.FLOAT4_PAIRS
+        return _dtypes.has_pairs(self._framework)
+
+    def _check(self, name: str, dtype: int, shape: Shape, out_dtype: int, out_shape: Shape) -> None:
+        can_cast = shape == out_shape and {dtype, out_dtype} <= _dtypes.FLOATING
+        if (dtype, shape) != (out_dtype, out_shape) and not (can_cast and self._cast):
+            raise InvalidArgumentError(
+                f"{_label(name)} comes as {_dtypes.text_of(dtype, shape)}, but `out` is "
+                f"{_dtypes.text_of(out_dtype, out_shape)}{': pass cast=True' if can_cast else ''}"
+            )
+
+
+def _route(plan: Plan, name: str, dtype: int, choice: Choice | None, target: Target) -> None:
+    if target.view and target.dtype == dtype:
+        plan.parts.append(part_of(name, dtype, choice, target.view))
+        return
+    place = target.as_place()
+    identity = place.identity() if 0 not in place.shape else object()
+    staged = plan.staged.setdefault(identity, Staged(place, dtype, []))
+    if staged.dtype != dtype:
+        raise InvalidArgumentError(
+            f"{staged.sources[0][0]!r} and {name!r} are tied in `out`, but come in different types"
+        )
+    staged.sources.append((name, _index.whole(place.shape) if choice is None else choice))
 
 
 def _label(name: str) -> str:
     return repr(name) if name else "the tensor"
-
-
-def _mismatch(name: str, sent: tuple[int, Shape], out: tuple[int, Shape]) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"{_label(name)} comes as {_dtypes.text_of(*sent)}, but `out` is {_dtypes.text_of(*out)}"
-    )
-
-
-def _box_of(index: Any, shape: Shape, label: str) -> Box:
-    """Reads slices as Python does, but refuses ends beyond the tensor instead of clipping them."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    if (gap := next((i for i, item in enumerate(items) if item is ...), None)) is not None:
-        items[gap : gap + 1] = [slice(None)] * (len(shape) - len(items) + 1)
-    if len(items) > len(shape):
-        raise InvalidArgumentError(f"{label} has only {len(shape)} dimensions to slice")
-    box = list(whole(shape))
-    for dim, item in enumerate(items):
-        if not isinstance(item, slice) or item.step not in (None, 1):
-            raise InvalidArgumentError(f"an index holds slices without a step, not {item!r}")
-        if any(abs(operator.index(end or 0)) > shape[dim] for end in (item.start, item.stop)):
-            raise OutOfRangeError(f"{item} is outside dimension {dim} of {label}, of {shape[dim]}")
-        start, stop, _ = item.indices(shape[dim])
-        box[dim] = start, max(start, stop)
-    return tuple(box)

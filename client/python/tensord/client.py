@@ -8,27 +8,40 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _flows, _native
+from ._content import Content
 from ._dtypes import Framework
 from ._files import File, input_of, open_output, store
 from ._futures import Watchers, in_background
 from ._places import wait_for
 from ._plan import Wave, in_one_piece
 from ._promise import Promise
-from ._refs import Info, Loan, Received, Ref, metadata_of, name_of, peer_or_reference, ref_of
+from ._queues import Queues
+from ._refs import (
+    Info,
+    Loan,
+    Priority,
+    Received,
+    Ref,
+    hosts_of,
+    name_of,
+    peer_or_reference,
+    received_of,
+    ref_of,
+    with_warning,
+)
+from ._runs import membership
 from ._sites import printable
 from ._steps import Request, Started, Steps, blocking, complete
-from ._table import Table
-from ._tensors import content_of, mark_written, plain
+from ._subscription import Subscription
+from ._tensors import mark_written, plain
 from ._wanted import Wanted
-from .errors import InvalidArgumentError
+from .errors import FailedPreconditionError, InvalidArgumentError
 
 if TYPE_CHECKING:
-    from ._native import Op, Site, Source
-
-Priority: TypeAlias = Literal["normal", "low"]
+    from ._native import Group, Op, Site, Source
 
 
 def connect(
@@ -66,7 +79,7 @@ def _script_name() -> str | None:
     return printable(name) if name and not name.startswith("-") else None
 
 
-class Client(Table):
+class Client(Queues):
     """Made by `connect`. Any thread may use it; a forked child must connect again.
 
     Durations are seconds, and None means the daemon's default. Each `*_async` method takes the
@@ -86,6 +99,11 @@ class Client(Table):
         keep_last: int = 0,
         ttl: float | None = None,
         lend: bool = False,
+        dtype: Any = None,
+        group: Any = None,
+        rank: int | None = None,
+        ranks: int | None = None,
+        run: str | None = None,
         metadata: bytes | None = None,
         group_metadata: Mapping[str, str] | None = None,
         checksum: bool = False,
@@ -93,32 +111,55 @@ class Client(Table):
         site: Site | None = None,
         more: bool = False,
     ) -> Request[Ref]:
-        """Publishes a tensor, a mapping of them as one group, a `File`, or None for no value.
+        """Publishes a tensor, a mapping or a tree of them as one group, a `File`, or None.
 
         It takes a snapshot before it returns, in both forms. With `lend`, the tensors must be in
         shared memory and stay unchanged until the result's `released` future is done. The tensor
         waits for `readers`, or with `keep` for any number. `keep_last` drops all but that many
-        steps of the name. `more` lets the request share one write with the next call.
+        steps of the name. `dtype` casts the floating tensors. `more` lets the request share one
+        write with the next call.
+
+        With DTensors or `Shard`s, every rank of `group` publishes its own under the same name and
+        step. `group` is by default all of torch.distributed; or give `rank`, `ranks` and `run`.
         """
+        is_rank = not (group is None and rank is None and ranks is None and run is None)
         file = input_of(value) if type(value) is File else None
         if file and (lend or group_metadata):
             raise InvalidArgumentError("a file cannot be lent, and has its own `group_metadata`")
+        if file and (is_rank or dtype is not None):
+            raise InvalidArgumentError("a file is published as it is: not cast, nor as a rank's")
+        view = None if is_rank or dtype is not None else plain(value)
+        members: Group | None = None
+        if not (view or file):
+            content = Content(self._connection, value, lend=lend, dtype=dtype, is_group=is_rank)
+            view = content.view
+            if content.items is not None:
+                members = (
+                    content.items,
+                    json.dumps(dict(group_metadata)) if group_metadata else None,
+                    content.tree,
+                    membership(group, rank, ranks, run) if is_rank or content.has_shards else None,
+                )
+        if group_metadata and not members:
+            raise InvalidArgumentError("only a mapping of tensors has `group_metadata`")
         value_of: Any = functools.partial(Loan, self) if lend else ref_of
+        if keep_last:
+            value_of = functools.partial(with_warning, value_of)
         op = self._connection.publish(
             site=site or self._here(),
             namespace=namespace,
             name=name,
             step=step,
-            content=None if file else plain(value) or content_of(self._connection, value, lend),
+            content=view,
+            group=members,
+            ttl=ttl,
+            lend=lend,
+            metadata=metadata,
+            checksum=checksum,
             file=file,
             readers=readers,
             keep=keep,
             keep_last=keep_last,
-            ttl=ttl,
-            lend=lend,
-            metadata=metadata,
-            group_metadata=json.dumps(dict(group_metadata)) if group_metadata else None,
-            checksum=checksum,
             more=more,
         )
         return op, value_of, False
@@ -164,7 +205,8 @@ class Client(Table):
             "checksum": checksum,
         }
         if isinstance(items, File):
-            return self._connection.publish_file_stream(path=os.fsencode(items.path), **options)
+            path, _, _, format = input_of(items)
+            return self._connection.publish_file_stream(path=path, format=format, **options)
         pairs = items.items() if isinstance(items, Mapping) else items
         stream = self._connection.publish_stream(**options)
         _flows.write_stream(self._connection, self._sites, stream, pairs)
@@ -173,13 +215,15 @@ class Client(Table):
 
     def _receive(
         self,
-        source: Ref | str,
+        source: Ref | str | Sequence[str],
         name: str | None = None,
         step: int = 0,
         *,
         out: Any = None,
-        keys: Iterable[str] | None = None,
+        keys: Iterable[str | int] | None = None,
         index: Any = None,
+        strict: bool = True,
+        cast: bool = False,
         timeout: float | None = None,
         newest: bool = False,
         wait: bool = True,
@@ -195,39 +239,59 @@ class Client(Table):
         site: Site | None = None,
         more: bool = False,
     ) -> Started[Any]:
-        """Receives from a `Ref`, or from a peer by name and step, waiting for the publish.
+        """Receives from a `Ref`, or by name and step from a peer or a list of hosts, and waits.
 
-        It returns a tensor, a dict for a group, or None for a step with no value; with `details`,
-        a `Received` around that. `out` receives in place, `keys` chooses from a group, and `index`
-        takes slices, as `numpy.s_[:, 4:8]`; for a group, `out` and `index` are mappings by key.
+        Hosts, in any order, hold shards or replicas. It returns what was published; with
+        `details`, a `Received` around that. `out` receives in place: a tensor, a `Shard`, a
+        DTensor, a module, or a dict or tree of those. `strict=False` allows missing and unexpected
+        keys, and `cast` an `out` of another floating type. `keys` chooses from a group. `index`
+        takes slices, integers or a list, as `numpy.s_[:, 4:8]`, and for a group maps keys to them.
         `newest` takes the highest step at or after `step`. `peek` does not count as a reader.
         `mapped` gives the publisher's own memory, read-only, on the same host.
         """
-        peer, reference = peer_or_reference(source, name)
+        hosts = None
+        if isinstance(source, (str, Ref)):
+            peer, reference = peer_or_reference(source, name)
+        elif mapped or name is None:
+            raise InvalidArgumentError("a list of hosts needs a name, and cannot be mapped")
+        else:
+            peer, reference, hosts = None, None, hosts_of(source)
         if mapped and (peek or out is not None or keys is not None or index is not None):
             raise InvalidArgumentError("a mapped receive takes the whole publication, as it lies")
         value_of: Callable[[Op], Any]
-        view, is_attended, is_whole = None, False, keys is None and index is None
+        view, is_attended, is_whole = None, False, keys is None and index is None and not hosts
         if is_whole and out is None:
             value_of = functools.partial(_dtypes.wrap_result, self._choose(framework))
-        elif is_whole and (view := plain(out, self._connection)):
+        elif is_whole and not cast and (view := plain(out, self._connection)):
             value_of = functools.partial(_filled, out, None)
         elif is_whole and isinstance(out, File):
             is_attended = True
             value_of = functools.partial(store, out, open_output(out), name_of(name, reference))
         else:
-            chosen = self._choose(framework)
-            wanted = Wanted(self._connection, chosen, out=out, keys=keys, index=index)
-            out, view, wave = in_one_piece(self._connection, wanted)
+            wanted = Wanted(
+                self._connection,
+                self._choose(framework),
+                out=out,
+                keys=keys,
+                index=index,
+                strict=strict,
+                cast=cast,
+            )
+            out, view, wave = (
+                (None, None, None) if hosts else in_one_piece(self._connection, wanted)
+            )
             if view is None:
+                where: dict[str, Any] = {"step": step, "newest": newest and reference is None}
+                if hosts:
+                    where |= {"hosts": hosts, "name": name, "keys": wanted.names()}
+                else:
+                    where["sources"] = [(peer, name, reference)]
                 return _flows.gather(
                     self._connection,
-                    [(peer, name, reference)],
+                    where,
                     wanted,
                     site=site or self._here(),
                     namespace=namespace,
-                    step=step,
-                    newest=newest and reference is None,
                     peek=peek,
                     no_wait=not wait,
                     fail_fast=fail_fast,
@@ -242,7 +306,7 @@ class Client(Table):
         if view:
             mark_written(out)
         if details:
-            value_of = functools.partial(_with_details, value_of)
+            value_of = functools.partial(_with_details, value_of, source)
         read = _native.READ if is_attended else _native.QUICK_READ
         # With a sixteenth named argument, Python would build a dict for the call.
         op = self._connection.receive(
@@ -275,8 +339,10 @@ class Client(Table):
         *,
         dim: int | Mapping[str, int] | None = None,
         out: Any = None,
-        keys: Iterable[str] | None = None,
+        keys: Iterable[str | int] | None = None,
         index: Any = None,
+        strict: bool = True,
+        cast: bool = False,
         timeout: float | None = None,
         newest: bool = False,
         wait: bool = True,
@@ -303,16 +369,22 @@ class Client(Table):
         ]
         if newest and any(reference for _, _, reference in shards):
             raise InvalidArgumentError("a reference names one step, so `newest` cannot apply")
+        wanted = Wanted(
+            self._connection,
+            self._choose(framework),
+            out=out,
+            keys=keys,
+            index=index,
+            dim=dim,
+            strict=strict,
+            cast=cast,
+        )
         return _flows.gather(
             self._connection,
-            shards,
-            Wanted(
-                self._connection, self._choose(framework), out=out, keys=keys, index=index, dim=dim
-            ),
+            {"sources": shards, "joins": wanted.joins(), "step": step, "newest": newest},
+            wanted,
             site=site or self._here(),
             namespace=namespace,
-            step=step,
-            newest=newest,
             peek=peek,
             no_wait=not wait,
             fail_fast=fail_fast,
@@ -325,6 +397,48 @@ class Client(Table):
 
     gather = blocking(_gather)
     gather_async = in_background(_gather)
+
+    def subscribe(
+        self,
+        hosts: Iterable[str] | str,
+        name: str,
+        *,
+        out: Any = None,
+        keys: Iterable[str | int] | None = None,
+        index: Any = None,
+        strict: bool = True,
+        cast: bool = False,
+        timeout: float | None = None,
+        checksum: bool = False,
+        priority: Priority = "normal",
+        framework: Framework | None = None,
+        namespace: str | None = None,
+    ) -> Subscription:
+        """Yields a `Received` for the complete step that was published last, again and again.
+
+        Steps come in the order of publication, so their numbers go back after a rollback. It skips
+        those that it is too slow for. It waits for each step, and for hosts that are down, until
+        `timeout` or else for ever. The other options are those of `receive`.
+        """
+        wanted_of = functools.partial(
+            Wanted,
+            self._connection,
+            self._choose(framework),
+            keys=keys if keys is None or isinstance(keys, str) else list(keys),
+            index=index,
+            strict=strict,
+            cast=cast,
+        )
+        return Subscription(
+            self,
+            self._connection.subscribe(namespace=namespace, name=name, hosts=hosts_of(hosts)),
+            out=out,
+            wanted_of=wanted_of,
+            here=self._here,
+            timeout=timeout,
+            checksum=checksum,
+            priority=priority,
+        )
 
     def receive_stream(
         self,
@@ -425,7 +539,7 @@ class Client(Table):
 
     def _stat(
         self,
-        source: Ref | str,
+        source: Ref | str | Sequence[str],
         name: str | None = None,
         step: int = 0,
         *,
@@ -434,18 +548,36 @@ class Client(Table):
         wait: bool = True,
         wait_for_peer: bool = False,
         namespace: str | None = None,
-    ) -> Request[Info]:
-        """Describes a publication without consuming it."""
-        op = self._connection.receive(
-            site=self._here(),
-            **_key(source, name, step, namespace),
-            mode=_native.OPEN,
-            newest=newest,
-            no_wait=not wait,
-            timeout=timeout,
-            wait_for_peer=wait_for_peer,
+    ) -> Steps[Info]:
+        """Describes a publication without consuming it, or the shards that the hosts have."""
+        options: dict[str, Any] = {
+            "site": self._here(),
+            "newest": newest,
+            "no_wait": not wait,
+            "timeout": timeout,
+            "wait_for_peer": wait_for_peer,
+        }
+        if isinstance(source, str | Ref):
+            key = _key(source, name, step, namespace)
+            opened = self._connection.receive(mode=_native.OPEN, **key, **options)
+            yield opened
+            try:
+                return Info.of(opened)
+            except FailedPreconditionError as error:
+                if isinstance(source, Ref) or "is published in shards" not in error.message:
+                    raise
+        elif name is None:
+            raise InvalidArgumentError("a list of hosts needs a name")
+        opened = self._connection.gather(
+            mode=_native.STAT,
+            hosts=hosts_of(source),
+            namespace=namespace,
+            name=name,
+            step=step,
+            **options,
         )
-        return op, Info.of, False
+        yield opened
+        return Info.of(opened)
 
     stat = blocking(_stat)
     stat_async = in_background(_stat)
@@ -505,8 +637,8 @@ def _filled(out: Any, wave: Wave | None, read: Op) -> Any:
     return out
 
 
-def _with_details(value_of: Callable[[Op], Any], read: Op) -> Received:
-    return Received(value_of(read), *read.details(), metadata_of(read))
+def _with_details(value_of: Callable[[Op], Any], source: Any, read: Op) -> Received:
+    return received_of(value_of(read), read, source.address if isinstance(source, Ref) else source)
 
 
 def _key(source: Ref | str, name: str | None, step: int, namespace: str | None) -> dict[str, Any]:
