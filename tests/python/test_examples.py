@@ -1,4 +1,4 @@
-"""The four jobs. Each example compares itself with the single-process result, and says so."""
+"""Each example checks its own result, and says so."""
 
 import json
 import re
@@ -24,14 +24,20 @@ def run(*arguments):
     return done.stdout
 
 
+@pytest.mark.conda
 def test_weight_sync():
     output = run("weight_sync.py")
-    assert re.search("worker 1 rejoined with the exact weights of step [5-8]", output)
-    after_rollback = output.partition("rolled back to step 3\n")[2]
-    assert re.findall(r"run (\d) step (\d): exact on 2", after_rollback) == [
-        ("1", step) for step in "3456"
-    ]
-    assert "the dead run's weights are gone\nworker 0 saw no failure" in output
+    synced = re.findall(r"step (\d): bit for bit on 2 workers, (\w+)", output)
+    assert [step for step, _ in synced] == list("123423")
+    assert len({digest for _, digest in synced}) == 6
+
+
+@pytest.mark.debian
+def test_rollouts():
+    output = run("rollouts.py")
+    counts = dict(re.findall(r"(\w+): (\d+) batches, none lost and none twice", output))
+    assert (counts["brief"], counts["late"]) == ("12", "30") and int(counts["doomed"]) >= 10
+    assert "a trainer dies holding batch 0" in output and "the best arm is 2" in output
 
 
 def check_kv_handoff(output):
