@@ -15,3 +15,10 @@ $(BUILD)/libtensord.so: $(BUILD)/$(LIBRARY_SONAME)
 
 # These tests run the daemon that is built beside them.
 $(patsubst %.c,$(BUILD)/%,$(wildcard tests/unit/client/test_library_*.c)): | $(BUILD)/tensord
+
+$(BUILD)/tests/bench/planning: %: %.o $(BUILD)/libclient.a $(BUILD)/libcommon.a
+	@$(LINK) -o $@ $^ $(COMMON_LIBS)
+
+.PHONY: bench-planning
+bench-planning: $(BUILD)/tests/bench/planning
+	@$<

@@ -27,5 +27,5 @@ $(filter $(BUILD)/tests/unit/client/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 unit: $(UNIT_PROGRAMS)
 	@set -e; for program in $^; do $$program; done
 
-flows-long: $(BUILD)/tests/unit/client/test_library_flow_faults
-	@TENSORD_FLOW_ROUNDS=500 $<
+flows-long: $(addprefix $(BUILD)/tests/unit/client/test_library_,flow_faults host_faults resharding)
+	@set -e; for program in $^; do TENSORD_FLOW_ROUNDS=500 $$program; done

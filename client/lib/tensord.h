@@ -820,8 +820,9 @@ struct tensord_gather_options {
  * whole tensors, and tensord_op_group lists those, with the lowest rank's metadata and tree. Plain
  * publications of the key on several hosts are replicas, and it reads one of them. If a host fails,
  * replicas take its place. A rank whose host was lost before it was seen can be done without only
- * if `parts` or `keys` say what is wanted. The mode may also be TENSORD_STAT, which is TENSORD_OPEN
- * for whichever ranks are there, and cannot be read from. */
+ * if `parts` or `keys` say what is wanted, or the client has read this run before. The mode may
+ * also be TENSORD_STAT, which is TENSORD_OPEN for whichever ranks are there, and cannot be read
+ * from. */
 #define tensord_gather(...) tensord_gather_at(TENSORD_HERE, __VA_ARGS__)
 tensord_status tensord_gather_at(const char *file, int line, const char *function,
                                  tensord_client *client,

@@ -111,3 +111,30 @@ def test_shards_keep_their_layout_between_versions(daemons, tmp_path, writer, re
     daemons[writer].ctl("put", "model", write_shards(tmp_path / "in"))
     daemons[reader].ctl("get", daemons[writer].address, "model", "-o", tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tmp_path / "in")
+
+
+def test_an_old_daemon_refuses_shards_and_queues(new, daemons):
+    on_old, on_new = new.client_of(daemons["old"]), daemons["new"].client()
+    shard = {"rank": 0, "ranks": 1, "run": "a", "whole": [64], "offset": [0]}
+    for options in shard, {"queue": True}:
+        with fails("UNIMPLEMENTED", "upgrade"):
+            on_old.publish("x", **options)
+    for client, host in (on_old, "new"), (on_new, "old"):
+        with fails("UNIMPLEMENTED", "upgrade"):
+            client.start_on_hosts("pull", [daemons[host]], "x").wait()
+        with fails("UNIMPLEMENTED", "upgrade"):
+            client.query("list", peer=daemons[host].address)
+    on_new.publish("x", queue=True)
+    on_new.start_on_hosts("pull", daemons.values(), "x", seed=1).wait()
+    assert daemons["new"].counters()["links_lost"] == 0
+
+
+def test_an_old_reader_refuses_shards(daemons):
+    shard = {"rank": 0, "ranks": 1, "run": "a", "whole": [64], "offset": [0]}
+    daemons["new"].client().publish("x", keep=True, **shard)
+    for name, phrases in [
+        ("x", ["FAILED_PRECONDITION", "in shards"]),
+        ("x/@a/0", ["UNIMPLEMENTED", "its version is 2"]),
+    ]:
+        result = daemons["old"].ctl("stat", daemons["new"].address, name, check=False)
+        assert_refused(result, 1, *phrases, report=True)

@@ -183,23 +183,25 @@ static void sort(struct census *census)
 static struct candidate tally(const struct census *census, const struct sighting *first)
 {
     struct candidate candidate = {first->edition, first, .began = INT64_MAX, .time = INT64_MIN};
-    const struct sighting *end = census->sightings + census->count;
-    const struct sighting *next = first;
-    while (next < end && !compare_editions(&next->edition, &first->edition)) {
-        int64_t time = INT64_MAX;
-        for (const struct sighting *leader = next;
-             next < end && next->rank == leader->rank &&
-             !compare_editions(&next->edition, &first->edition);
-             next++)
-            if (census->hosts[next->host].is_up)
-                time = MIN(time, next->time);
-        if (time == INT64_MAX)
+    size_t left = (size_t)(census->sightings + census->count - first);
+    while (candidate.count < left &&
+           !compare_editions(&first[candidate.count].edition, &first->edition))
+        candidate.count++;
+    int64_t time = INT64_MAX;
+    for (size_t i = 0; i < candidate.count; i++) {
+        const struct census_host *host = &census->hosts[first[i].host];
+        if (host->is_up) {
+            time = MIN(time, first[i].time);
+            candidate.is_superseded |=
+                !first->edition.ranks && host->plain_step != first->edition.step;
+        }
+        if (time == INT64_MAX || (i + 1 < candidate.count && first[i + 1].rank == first[i].rank))
             continue;
         candidate.ranks_found++;
         candidate.began = MIN(candidate.began, time);
         candidate.time = MAX(candidate.time, time);
+        time = INT64_MAX;
     }
-    candidate.count = (size_t)(next - first);
     return candidate;
 }
 
@@ -221,8 +223,13 @@ static bool is_eligible(const struct census *census, const struct candidate *can
     return !census->has_passed || (candidate->time > passed->time && !is_behind);
 }
 
-static bool is_better(const struct candidate *candidate, const struct candidate *best)
+/* Times from different hosts are off by how long their news took, so one host's order goes first.
+ */
+static bool is_better(const struct candidate *candidate, const struct candidate *best,
+                      enum census_choice choice)
 {
+    if (choice == CHOOSE_LATEST && candidate->is_superseded != best->is_superseded)
+        return best->is_superseded;
     if (count_missing(candidate) != count_missing(best))
         return count_missing(candidate) < count_missing(best);
     return candidate->time > best->time;
@@ -248,7 +255,7 @@ bool census_choose(struct census *census, enum census_choice choice, struct cand
         if (goes_on)
             candidate.time = MAX(candidate.time, in_run.time);
         in_run = candidate;
-        if (!chosen.count || replaces || is_better(&candidate, &chosen))
+        if (!chosen.count || replaces || is_better(&candidate, &chosen, choice))
             chosen = candidate;
     }
     chosen.known_until = known_until;

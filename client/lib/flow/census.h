@@ -42,6 +42,7 @@ struct candidate {
     const struct sighting *sightings; /* by rank, until the census changes; some may not count */
     size_t count;
     uint32_t ranks_found;
+    bool is_superseded; /* it is plain, and one of its hosts has published another step since */
     int64_t began;
     int64_t time;        /* when it became as complete as it is */
     int64_t known_until; /* the time of the census's latest sighting */

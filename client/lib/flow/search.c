@@ -170,15 +170,32 @@ static void fail(struct search *search, tensord_status status, const struct erro
     lookout_fail(&search->lookout, &why);
 }
 
-static uint64_t hash_of_name(const tensord_op *op)
+static bool is_complete(const struct candidate *candidate)
 {
-    return cache_hash_name(&(struct op_key){"", op->key.space, op->key.name, 0, 0, 0});
+    return candidate->ranks_found >= candidate->edition.ranks;
 }
 
-static struct atlas *recall_atlas(const tensord_op *op)
+/* A name keeps one atlas of all its ranks, and one of only some. */
+static uint64_t hash_of_atlas(const tensord_op *op, bool has_all_ranks)
 {
-    struct memo *memo = cache_recall_memo(op->client->cache, MEMO_ATLAS, hash_of_name(op));
+    return cache_hash_name(&(struct op_key){"", op->key.space, op->key.name, 0, 0, 0}) +
+           has_all_ranks;
+}
+
+static struct atlas *recall_atlas(const tensord_op *op, bool has_all_ranks)
+{
+    struct memo *memo =
+        cache_recall_memo(op->client->cache, MEMO_ATLAS, hash_of_atlas(op, has_all_ranks));
     return memo ? CONTAINER_OF(memo, struct atlas, memo) : NULL;
+}
+
+/* That of a complete step of the same run, which tells what tensors the run has. Or NULL. */
+static const struct atlas *recall_run(const struct search *search, const struct edition *edition)
+{
+    const struct atlas *atlas = recall_atlas(search->lookout.op, true);
+    const struct manifest_notes *notes = atlas ? &atlas->manifests[0]->notes : NULL;
+    return notes && notes->ranks == edition->ranks && strcmp(notes->run, edition->run) == 0 ? atlas
+                                                                                            : NULL;
 }
 
 static bool add_source(struct search *search, const struct sighting *sighting,
@@ -219,7 +236,7 @@ static bool list_sources(struct search *search, const struct candidate *candidat
     search->manifests = arena_allocate(&search->arena, candidate->count * sizeof(void *));
     if (!search->sources || !search->manifests)
         return error_no_memory(error);
-    const struct atlas *known = recall_atlas(search->lookout.op);
+    const struct atlas *known = recall_atlas(search->lookout.op, is_complete(candidate));
     const struct sighting *first = NULL;
     size_t start = candidate->edition.ranks ? 0 : random_number() % candidate->count;
     for (size_t i = 0; i < candidate->count; i++) {
@@ -256,19 +273,19 @@ static void open_candidate(struct search *search, const struct candidate *candid
     }
 }
 
-/* A host that is away may have had only replicas. Without the keys there is no telling, since it
- * may as well have had tensors that no other rank names. */
-static bool may_do_without_ranks(const struct search *search)
+/* A host that is away may have had only replicas. Unless the tensors' names are known there is no
+ * telling, since it may as well have had tensors that no other rank names. */
+static bool may_do_without_ranks(const struct search *search, const struct edition *edition)
 {
     const struct lookout *lookout = &search->lookout;
-    return search->keys && lookout_count(lookout, HOST_CURRENT) < lookout->count &&
-           !lookout_count(lookout, HOST_REFUSING);
+    return lookout_count(lookout, HOST_CURRENT) < lookout->count &&
+           !lookout_count(lookout, HOST_REFUSING) && (search->keys || recall_run(search, edition));
 }
 
 static bool is_worth_trying(struct search *search, const struct candidate *incomplete)
 {
     struct identity identity = {0};
-    if (!may_do_without_ranks(search))
+    if (!may_do_without_ranks(search, &incomplete->edition))
         return false;
     for (size_t i = 0; i < incomplete->count; i++) {
         const struct sighting *sighting = &incomplete->sightings[i];
@@ -334,7 +351,7 @@ static bool make_atlas(struct search *search, struct error *error)
     tensord_op *op = search->lookout.op;
     if (!collect_manifests(search, error))
         return false;
-    struct atlas *known = recall_atlas(op);
+    struct atlas *known = recall_atlas(op, is_complete(&search->found));
     if (known && atlas_fits(known, search->manifests, search->count)) {
         known->memo.references++;
         search->atlas = known;
@@ -344,7 +361,7 @@ static bool make_atlas(struct search *search, struct error *error)
         client_relock(op->client);
         if (!search->atlas)
             return false;
-        search->atlas->memo.hash = hash_of_name(op);
+        search->atlas->memo.hash = hash_of_atlas(op, is_complete(&search->found));
         cache_keep_memo(op->client->cache, MEMO_ATLAS, &search->atlas->memo);
     }
     search->contents = atlas_describe(search->atlas, &search->manifests[0]->notes, error);
@@ -353,15 +370,14 @@ static bool make_atlas(struct search *search, struct error *error)
 
 static bool check_coverage(const struct search *search, struct error *gap)
 {
+    const struct atlas *earlier = search->keys ? NULL : recall_run(search, &search->found.edition);
     for (size_t i = 0; i < search->key_count; i++)
         if (!atlas_check_coverage(search->atlas, search->keys[i], gap))
             return false;
+    for (size_t i = 0; earlier && i < earlier->count; i++)
+        if (!atlas_check_coverage(search->atlas, earlier->entries[i].tiling.whole.name, gap))
+            return false;
     return search->keys || atlas_check_coverage(search->atlas, NULL, gap);
-}
-
-static bool is_complete(const struct search *search)
-{
-    return search->found.ranks_found >= search->found.edition.ranks;
 }
 
 static void look_again(struct search *search)
@@ -375,10 +391,10 @@ static bool accept_ranks(struct search *search)
     struct error error;
     if (!make_atlas(search, &error))
         return flow_fail(search->lookout.op, &error);
-    if (is_complete(search) || search->takes_any_ranks)
+    if (is_complete(&search->found) || search->takes_any_ranks)
         return true;
     bool is_covered = check_coverage(search, &error);
-    if (is_covered && may_do_without_ranks(search))
+    if (is_covered && may_do_without_ranks(search, &search->found.edition))
         return true;
     if (search->verdict)
         fail(search, search->verdict, is_covered ? NULL : &error);
@@ -396,7 +412,7 @@ static bool check_openings(struct search *search)
         if (!opened || !opened->error)
             continue;
         are_open = false;
-        if (search->verdict && !is_complete(search)) {
+        if (search->verdict && !is_complete(&search->found)) {
             fail(search, search->verdict, NULL);
             return false;
         }

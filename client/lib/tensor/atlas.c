@@ -179,7 +179,8 @@ struct atlas *atlas_new(struct manifest *const *manifests, size_t count, struct 
 
 bool atlas_fits(const struct atlas *atlas, struct manifest *const *manifests, size_t count)
 {
-    bool fits = count == atlas->source_count;
+    bool fits = count == atlas->source_count &&
+                strcmp(manifests[0]->notes.run, atlas->manifests[0]->notes.run) == 0;
     for (size_t i = 0; fits && i < count; i++)
         fits = manifests[i]->layout_hash == atlas->manifests[i]->layout_hash &&
                manifests[i]->notes.rank == atlas->manifests[i]->notes.rank;

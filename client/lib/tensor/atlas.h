@@ -29,7 +29,7 @@ struct atlas {
 /* Each manifest must be a rank's. The atlas has one reference, and no hash yet. */
 struct atlas *atlas_new(struct manifest *const *manifests, size_t count, struct error *error);
 
-/* Whether these manifests have the layouts that it was made from. */
+/* Whether these manifests are of the run, and have the layouts, that it was made from. */
 bool atlas_fits(const struct atlas *atlas, struct manifest *const *manifests, size_t count);
 
 const struct atlas_entry *atlas_find(const struct atlas *atlas, const char *name);

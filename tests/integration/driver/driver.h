@@ -48,6 +48,7 @@ command do_alloc, do_fill, do_check, do_read, do_punch, do_free;
 
 /* operations.c */
 command do_publish, do_receive, do_fail, do_remove, do_promise, do_finish, do_query;
+command do_gather, do_pull;
 
 /* results.c */
 json_t *describe_op(tensord_op *op);

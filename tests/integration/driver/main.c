@@ -101,7 +101,8 @@ static const struct {
     COMMAND(alloc),   COMMAND(fill),    COMMAND(check),       COMMAND(read),     COMMAND(punch),
     COMMAND(free),    COMMAND(publish), COMMAND(receive),     COMMAND(fail),     COMMAND(remove),
     COMMAND(promise), COMMAND(finish),  COMMAND(query),       COMMAND(wait),     COMMAND(wait_all),
-    COMMAND(cancel),  COMMAND(forget),  COMMAND(add_archive), COMMAND(released),
+    COMMAND(cancel),  COMMAND(forget),  COMMAND(add_archive), COMMAND(released), COMMAND(gather),
+    COMMAND(pull),
 };
 
 static json_t *obey(struct driver *driver, json_t *arguments)

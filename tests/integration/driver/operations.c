@@ -40,9 +40,10 @@ static uint32_t dtype_of(json_t *arguments)
     return name ? tensord_dtype_by_name(name) : (uint32_t)number_field(arguments, "dtype");
 }
 
-static const uint64_t *dims_of(struct driver *driver, json_t *arguments, uint32_t *rank)
+static const uint64_t *numbers_of(struct driver *driver, json_t *arguments, const char *key,
+                                  uint32_t *rank)
 {
-    json_t *shape = json_object_get(arguments, "shape");
+    json_t *shape = json_object_get(arguments, key);
     *rank = (uint32_t)json_array_size(shape);
     uint64_t *dims = scratch_alloc(driver, *rank * sizeof(*dims));
     for (size_t i = 0; i < *rank; i++)
@@ -105,6 +106,31 @@ static const char *name_at(json_t *arguments, int64_t step, char room[TENSORD_NA
     return room;
 }
 
+/* With "ranks", the tensor is the box at "offset" of "w", whose shape is "whole". With "queue", it
+ * is pushed. */
+static tensord_status publish(struct driver *driver, json_t *arguments,
+                              struct tensord_publish_options options, tensord_op **op,
+                              tensord_error **error)
+{
+    uint32_t rank;
+    struct tensord_item item = {"w", options.dtype, options.rank, options.dims,
+                                .data = options.data};
+    struct tensord_shard shard;
+    if (json_object_get(arguments, "QUEUE"))
+        return tensord_push(driver->client, &options, op, error);
+    if ((options.shard_ranks = number_field(arguments, "ranks"))) {
+        shard = (struct tensord_shard){numbers_of(driver, arguments, "whole", &rank),
+                                       numbers_of(driver, arguments, "offset", &rank)};
+        options.flags |= TENSORD_GROUP;
+        options.items = &item;
+        options.item_count = 1;
+        options.shards = &shard;
+        options.shard_rank = number_field(arguments, "rank");
+        options.run = text_field(arguments, "run");
+    }
+    return tensord_publish(driver->client, &options, op, error);
+}
+
 json_t *do_publish(struct driver *driver, json_t *arguments)
 {
     struct bytes user_data = hex_field(driver, arguments, "user_data");
@@ -114,7 +140,7 @@ json_t *do_publish(struct driver *driver, json_t *arguments)
         .readers = number_field(arguments, "readers"),
         .keep_last = number_field(arguments, "keep_last"), .ttl_ns = number_field(arguments, "ttl"),
         .user_data = user_data.data, .user_data_size = user_data.size);
-    options->dims = dims_of(driver, arguments, &options->rank);
+    options->dims = numbers_of(driver, arguments, "shape", &options->rank);
     options->ranges = ranges_of(driver, arguments, "ranges", &options->range_count);
     struct buffer *buffer = buffer_field(driver, arguments);
     uint8_t *generated = NULL;
@@ -133,7 +159,7 @@ json_t *do_publish(struct driver *driver, json_t *arguments)
             pattern_fill(generated, options->bytes, seed);
         tensord_op *op = NULL;
         tensord_error *error = NULL;
-        tensord_status status = tensord_publish(driver->client, options, &op, &error);
+        tensord_status status = publish(driver, arguments, *options, &op, &error);
         if (status || left <= 1)
             return started(driver, status, op, error);
         handles_add(&driver->ops, op);
@@ -150,7 +176,7 @@ json_t *do_receive(struct driver *driver, json_t *arguments)
         .timeout_ns = number_field(arguments, "timeout"), .ttl_ns = number_field(arguments, "ttl"),
         .data = buffer ? buffer->data : NULL, .bytes = buffer ? buffer->size : 0,
         .dtype = dtype_of(arguments));
-    options->dims = dims_of(driver, arguments, &options->rank);
+    options->dims = numbers_of(driver, arguments, "shape", &options->rank);
     options->ranges = ranges_of(driver, arguments, "ranges", &options->range_count);
     options->selection = ranges_of(driver, arguments, "selection", &options->selection_count);
 
@@ -163,6 +189,40 @@ json_t *do_receive(struct driver *driver, json_t *arguments)
             return started(driver, status, op, error);
         handles_add(&driver->ops, op);
     }
+}
+
+static const char *const *hosts_of(struct driver *driver, json_t *arguments)
+{
+    json_t *list = json_object_get(arguments, "hosts");
+    const char **hosts = scratch_alloc(driver, json_array_size(list) * sizeof(*hosts));
+    for (size_t i = 0; i < json_array_size(list); i++)
+        hosts[i] = json_string_value(json_array_get(list, i));
+    return hosts;
+}
+
+#define HOST_OPTIONS(arguments)                                                                    \
+    COMMON_OPTIONS(arguments), .hosts = hosts_of(driver, arguments),                               \
+                               .host_count = json_array_size(json_object_get(arguments, "hosts")), \
+                               .timeout_ns = number_field(arguments, "timeout")
+
+/* Reads the box of "w" that has "shape" and "offset" into the buffer. */
+json_t *do_gather(struct driver *driver, json_t *arguments)
+{
+    uint32_t rank;
+    const uint64_t *dims = numbers_of(driver, arguments, "shape", &rank);
+    const uint64_t *offset = numbers_of(driver, arguments, "offset", &rank);
+    struct tensord_slice *slices = scratch_alloc(driver, rank * sizeof(*slices));
+    for (size_t i = 0; i < rank; i++)
+        slices[i] = (struct tensord_slice){i, offset[i], offset[i] + dims[i]};
+    struct buffer *buffer = buffer_field(driver, arguments);
+    struct tensord_part part = {"w", slices, rank, buffer->data, .bytes = buffer->size};
+    tensord_op *op = NULL;
+    tensord_error *error = NULL;
+    tensord_status status = tensord_gather(
+        driver->client,
+        TENSORD_OPTIONS(gather, HOST_OPTIONS(arguments), .parts = &part, .part_count = 1), &op,
+        &error);
+    return started(driver, status, op, error);
 }
 
 #define FAIL_OPTIONS(arguments)                                                                   \
@@ -185,8 +245,10 @@ SIMPLE_COMMAND(remove, driver->client, TENSORD_OPTIONS(key, COMMON_OPTIONS(argum
 SIMPLE_COMMAND(promise, driver->client, TENSORD_OPTIONS(key, COMMON_OPTIONS(arguments)))
 SIMPLE_COMMAND(finish, *handles_at(&driver->ops, number_field(arguments, "op")),
                FAIL_OPTIONS(arguments))
+SIMPLE_COMMAND(pull, driver->client, TENSORD_OPTIONS(pull, HOST_OPTIONS(arguments)))
 SIMPLE_COMMAND(query, driver->client,
                TENSORD_OPTIONS(query, COMMON_OPTIONS(arguments),
+                               .peer = text_field(arguments, "peer"),
                                .topic = text_field(arguments, "topic"),
                                .argument = text_field(arguments, "argument"),
                                .timeout_ns = number_field(arguments, "timeout")))

@@ -190,6 +190,12 @@ class Client:
         )
         return self.flushed(op, options)
 
+    def start_on_hosts(self, command, daemons, name, seed=None, **options):
+        """Starts a "pull", or a "gather" of the box at `offset` with `shape` into `buffer`."""
+        hosts = [daemon.address for daemon in daemons]
+        options = {"async": True, "timeout": WAIT * 0.9, **options}
+        return self.operate(command, seed, hosts=hosts, name=name, **options)
+
     def flushed(self, op, options):
         if options["more"]:
             op.outcome(0)

@@ -199,11 +199,19 @@ START_TEST(replicas_share_the_reads_and_stand_in_for_each_other)
     drop(&hosts[1], 0, 0);
     assert_ok(GATHER(&op, .opened = opened));
     assert_read(op, 0, 7);
-    assert_ok(GATHER(&op, ALL_HOSTS, .parts = &part, .part_count = 1));
+    assert_ok(GATHER(&op, ALL_HOSTS));
     assert_read(op, 0, 7);
-    /* The lost ranks might have had keys of their own. */
+    assert_ok(tensord_gather(
+        writer, TENSORD_OPTIONS(gather, .name = "x", ALL_HOSTS, .parts = &part, .part_count = 1),
+        &op, &failure));
+    assert_read(op, 0, 7);
+    /* To a new client, the lost ranks might have had keys of their own. */
     if (!_i)
-        assert_fails(GATHER(NULL, ALL_HOSTS, .flags = TENSORD_FAIL_FAST), UNAVAILABLE, "ranks 0-1");
+        assert_fails(tensord_gather(writer,
+                                    TENSORD_OPTIONS(gather, .name = "x", ALL_HOSTS,
+                                                    .flags = TENSORD_FAIL_FAST),
+                                    NULL, &failure),
+                     UNAVAILABLE, "ranks 0-1");
     host_kill(&hosts[2]);
     ck_assert_int_ne(tensord_gather(reader, TENSORD_OPTIONS(gather, .opened = opened), NULL, NULL),
                      TENSORD_OK);
@@ -316,6 +324,24 @@ START_TEST(what_is_dropped_or_ignored_gives_a_warning)
     }
 }
 
+START_TEST(a_later_step_fetches_no_manifest)
+{
+    tensord_op *op;
+    for (int64_t step = 0; step < 3; step++) {
+        int64_t before = host_counter(&hosts[1], "content_writes");
+        publish_step("a", step, 1, 0);
+        assert_ok(GATHER(&op, ALL_HOSTS, .step = step));
+        assert_read(op, step, 1);
+        ck_assert_int_eq(host_counter(&hosts[1], "content_writes") - before, step ? 1 : 2);
+    }
+    int64_t before = host_counter(&hosts[1], "tcp_sent_bytes");
+    const struct tensord_slice corner[] = {{0, 1, 3}, {1, 10, 20}};
+    assert_ok(GATHER(NULL, ALL_HOSTS,
+                     .parts = &(struct tensord_part){"w", corner, .slice_count = 2},
+                     .part_count = 1));
+    ck_assert_int_eq(host_counter(&hosts[1], "tcp_sent_bytes") - before, 10 * sizeof(uint32_t));
+}
+
 START_TEST(a_long_history_is_read_in_pages)
 {
     tensord_op *op;
@@ -346,5 +372,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, a_subscription_follows_rollbacks_and_restarts);
     tcase_add_test(tests, a_subscription_gives_a_replicated_step_once);
     tcase_add_test(tests, what_is_dropped_or_ignored_gives_a_warning);
+    tcase_add_test(tests, a_later_step_fetches_no_manifest);
     tcase_add_test(tests, a_long_history_is_read_in_pages);
 }
