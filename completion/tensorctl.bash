@@ -32,7 +32,7 @@ _tensorctl_value() {
     FORMAT) _tensorctl_words 'npy safetensors shards raw' ;;
     USER) mapfile -t COMPREPLY < <(compgen -u -- "$current") ;;
     LEVEL) _tensorctl_words 'low normal' ;;
-    HOSTS) _tensorctl_peers ;;
+    HOSTS | PEER) _tensorctl_peers ;;
     TESTS) _tensorctl_words 'latency rate bandwidth' ;;
     TYPE) _tensorctl_words "$("$program" put x - --dtype '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;
     CODE) _tensorctl_words "$("$program" fail x --code '?' 2>&1 | sed 's/.*there are//; s/,//g')" ;;

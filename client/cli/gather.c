@@ -1,5 +1,6 @@
 #include "client/cli/gather.h"
 
+#include "client/cli/output.h"
 #include "client/cli/slicing.h"
 
 #include <stdlib.h>
@@ -92,6 +93,7 @@ static bool gather(struct session *session, const struct tensord_gather_options 
                    struct error *error)
 {
     tensord_error *failure;
+    tensord_op_free(session->op);
     return tensord_gather(session->client, options, &session->op, &failure) == TENSORD_OK
                ? session_await(session, error)
                : adopt_failure(failure, error);
@@ -164,8 +166,9 @@ static bool read_opened(const struct gather_request *request, struct session *se
 }
 
 static bool open_and_read(const struct gather_request *request, struct session *session,
-                          struct tensord_gather_options *options, struct error *error)
+                          struct tensord_gather_options opening, struct error *error)
 {
+    struct tensord_gather_options *options = &opening;
     int64_t started = monotonic_now();
     struct tensord_gather_options *reading =
         TENSORD_OPTIONS(gather, .flags = options->flags & ~(uint64_t)TENSORD_NEWEST,
@@ -182,6 +185,52 @@ static bool open_and_read(const struct gather_request *request, struct session *
     bool is_read = read_opened(request, session, reading, error);
     tensord_op_free(reading->opened);
     return is_read;
+}
+
+static bool read_request(const struct gather_request *request, struct session *session,
+                         const struct tensord_gather_options *options, struct error *error)
+{
+    if (!(json_object_size(request->slices) ? open_and_read(request, session, *options, error)
+                                            : gather(session, options, error)))
+        return false;
+    const char *warning = tensord_op_result(session->op)->warning;
+    if (warning)
+        print_line(stderr, "tensorctl: warning: %s", warning);
+    return true;
+}
+
+bool is_in_shards(const struct error *error)
+{
+    return error->status == STATUS_FAILED_PRECONDITION &&
+           strstr(error->message, TENSOR_IS_IN_SHARDS);
+}
+
+static bool read_from_hosts(const struct gather_request *request, struct session *session,
+                            struct tensord_gather_options options, struct error *error)
+{
+    const char **hosts = calloc(request->source_count, sizeof(*hosts));
+    if (!hosts)
+        return error_no_memory(error);
+    for (size_t i = 0; i < request->source_count; i++)
+        hosts[i] = request->sources[i].peer;
+    options.hosts = hosts;
+    options.host_count = request->source_count;
+    options.sources = NULL;
+    options.joins = NULL;
+    bool is_read = read_request(request, session, &options, error);
+    free(hosts);
+    return is_read;
+}
+
+bool gather_stat_shards(struct session *session, const struct tensord_receive_options *common,
+                        struct error *error)
+{
+    return gather(session,
+                  TENSORD_OPTIONS(gather, .flags = common->flags | TENSORD_ASYNC,
+                                  .site = session->site, .name = common->name, .step = common->step,
+                                  .mode = TENSORD_STAT, .timeout_ns = common->timeout_ns,
+                                  .hosts = &common->peer, .host_count = 1),
+                  error);
 }
 
 bool gather_receive(const struct gather_request *request, struct session *session,
@@ -203,9 +252,8 @@ bool gather_receive(const struct gather_request *request, struct session *sessio
         json_object_foreach (request->dims, key, value)
             joins[options->join_count++] =
                 (struct tensord_join){*key ? key : NULL, json_integer_value(value)};
-        is_read = json_object_size(request->slices)
-                      ? open_and_read(request, session, options, error)
-                      : gather(session, options, error);
+        is_read = read_request(request, session, options, error) ||
+                  (is_in_shards(error) && read_from_hosts(request, session, *options, error));
     }
     free(joins);
     free(parts);

@@ -20,7 +20,14 @@ bool gather_parse(struct gather_request *request, struct session *session,
                   const struct word_list *sources, struct tensord_receive_options *common,
                   struct error *error);
 
-/* Receives into `session->op`. */
+/* Whether a read has failed only because ranks have published the name in shards. */
+bool is_in_shards(const struct error *error);
+
+/* For stat: opens whichever ranks the peer has, into `session->op`. */
+bool gather_stat_shards(struct session *session, const struct tensord_receive_options *common,
+                        struct error *error);
+
+/* Receives into `session->op`. If the name turns out to be in shards, the sources are its hosts. */
 bool gather_receive(const struct gather_request *request, struct session *session,
                     const struct tensord_receive_options *common, struct error *error);
 

@@ -189,6 +189,9 @@ static bool receive_and_store(struct session *session, struct get *get, struct e
                            ? gather_receive(&get->gather, session, &get->options, error)
                        : get->relays.count ? receive_broadcast(session, get, error)
                                            : session_receive(session, &get->options, error);
+    if (!is_received && !get->gather.sources && !get->relays.count && is_in_shards(error))
+        is_received = gather_parse(&get->gather, session, &get->sources, &get->options, error) &&
+                      gather_receive(&get->gather, session, &get->options, error);
     if (is_received && !get->gather.sources && tensord_is_file_stream(session->op))
         return follow_announcement(session, get, error);
     return is_received && deliver(session, get, monotonic_now() - started, error);
@@ -228,7 +231,8 @@ const struct command get_command = {
         "FILE's ending picks the format: .npy, .safetensors, raw for .bin, .raw and .dat, and\n"
         "shards for a folder. With any other, a tensor is .npy and a group .safetensors.\n"
         "What was put with --files is written as it was.\n"
-        "Several peers or references, with commas between them, are shards to gather.\n",
+        "Several peers or references, with commas between them, are shards to gather.\n"
+        "For what ranks have published with its layout, name their hosts in any order.\n",
     .flags =
         FLAGS(&output_flag, &format_flag, &step_flag, &newest_flag, &timeout_flag, &no_wait_flag,
               &wait_for_peer_flag, &priority_flag, &peek_flag, &key_flag, &slice_flag, &dim_flag,

@@ -1,4 +1,4 @@
-/* ls and namespaces: what this host's table holds. */
+/* ls and namespaces: what this host's table holds, or a peer's. */
 #include "client/cli/ls.h"
 
 #include "client/cli/columns.h"
@@ -9,8 +9,15 @@
 static const struct flag all_flag = {
     "all", NULL, "every namespace: all users' tensors for root, and otherwise your own", 0};
 
+static const struct flag peer_flag = {"peer", "PEER", "list that host's table instead", 0};
+
 static void cell_content(FILE *cell, const json_t *row, const char *key)
 {
+    json_int_t tensors = member_integer(row, "tensors");
+    if (tensors) {
+        fprintf(cell, "a group of %lld tensor%s", tensors, tensors == 1 ? "" : "s");
+        return;
+    }
     if (strcmp(member_text(row, key), "failed") != 0) {
         fputs(member_meta(row).text, cell);
         return;
@@ -53,7 +60,10 @@ static void print_one_namespace(const json_t *listing)
 static bool prepare_ls(struct session *session, void *state, struct error *error)
 {
     (void)state;
+    const char *peer = session->settings.queried_peer = flag_value(session->call, &peer_flag);
     return flags_exclude(session->call, &all_flag, &namespace_flag, error) &&
+           flags_exclude(session->call, &all_flag, &peer_flag, error) &&
+           (!peer || check_peer(peer, error)) &&
            check_name(session->call->arguments[0], true, error);
 }
 
@@ -100,8 +110,8 @@ const struct command ls_command = {
     .name = "ls",
     .arguments = "[PREFIX]",
     .most_arguments = 1,
-    .summary = "List what this host has published",
-    .flags = FLAGS(&namespace_flag, &all_flag, &json_flag),
+    .summary = "List what this host, or a peer, has published",
+    .flags = FLAGS(&peer_flag, &namespace_flag, &all_flag, &timeout_flag, &json_flag),
     .run = run_ls,
 };
 

@@ -118,6 +118,9 @@ static bool publish(struct session *session, void *state, struct error *error)
     progress_end();
     if (status != TENSORD_OK)
         return adopt_failure(failure, error);
+    const char *warning = tensord_op_result(session->op)->warning;
+    if (warning)
+        print_line(stderr, "tensorctl: warning: %s", warning);
     const char *reference = tensord_op_reference(session->op);
     if (!reference)
         return error_no_memory(error);

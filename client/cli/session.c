@@ -226,6 +226,7 @@ json_t *session_query(struct session *session, const char *topic, const char *na
     tensord_error *failure;
     if (tensord_query(session->client,
                       TENSORD_OPTIONS(query, .topic = topic, .name = name, .argument = argument,
+                                      .peer = session->settings.queried_peer,
                                       .timeout_ns = session->settings.timeout),
                       &op, &failure) != TENSORD_OK) {
         adopt_failure(failure, error);

@@ -15,6 +15,7 @@ extern const struct flag stream_flag, debug_info_flag, handle_flag;
 struct session_settings {
     const char *socket;
     const char *space;
+    const char *queried_peer; /* no flag of those: a command sets it for its queries */
     int64_t step;
     int64_t ttl;
     int64_t timeout;

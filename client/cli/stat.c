@@ -1,5 +1,6 @@
 /* stat, decline and renew: what a reader can do without taking the bytes. */
 #include "client/cli/commands.h"
+#include "client/cli/gather.h"
 #include "client/cli/output.h"
 #include "client/cli/session.h"
 #include "common/text.h"
@@ -36,6 +37,10 @@ static bool add_contents(json_t *summary, tensord_op *op, struct error *error)
     const struct tensord_result *result = tensord_op_result(op);
     json_object_set_new(summary, "user_data",
                         json_of_bytes((struct bytes){result->user_data, result->user_data_size}));
+    if (result->ranks)
+        json_object_update_new(summary, json_pack("{so si si}", "run", json_of_string(result->run),
+                                                  "ranks", (int)result->ranks, "ranks_found",
+                                                  (int)result->ranks_found));
     if (!result->is_group)
         return true;
     tensord_group *group;
@@ -53,7 +58,12 @@ static void print_summary(const json_t *summary)
     print_line(stdout, "\"%s\" step %lld: %s, %s", member_text(summary, "name"),
                member_integer(summary, "step"), tensors ? "a group" : member_meta(summary).text,
                member_size(summary, "bytes").text);
-    print_line(stdout, "reference: %s", member_text(summary, "reference"));
+    if (member_integer(summary, "ranks"))
+        print_line(stdout, "shards: %lld of %lld ranks of run \"%s\" are on this host",
+                   member_integer(summary, "ranks_found"), member_integer(summary, "ranks"),
+                   member_text(summary, "run"));
+    else
+        print_line(stdout, "reference: %s", member_text(summary, "reference"));
     if (*member_text(summary, "user_data"))
         print_line(stdout, "user data: %s", member_text(summary, "user_data"));
     size_t i;
@@ -65,7 +75,9 @@ static void print_summary(const json_t *summary)
 static bool ask(struct session *session, void *state, struct error *error)
 {
     struct tensord_receive_options *options = state;
-    if (!session_receive(session, options, error))
+    if (!session_receive(session, options, error) &&
+        !(options->mode == TENSORD_OPEN && is_in_shards(error) &&
+          gather_stat_shards(session, options, error)))
         return false;
     if (options->mode != TENSORD_OPEN)
         return true;

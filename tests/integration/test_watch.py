@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import fails
+from cli_helpers import SAMPLE, get_array, npy_bytes, put_array, write_shards
+from harness import eventually, fails
 from test_access import FRIEND, GRANTS, OPEN, OWNER
 from test_upgrade import upgrade
 
@@ -58,7 +59,8 @@ def test_members_and_watches_survive_an_upgrade(local):
     held = reader.start_on_hosts("pull", [a], "q", seed=1, confirm_later=True).wait()
     pull = reader.start_on_hosts("pull", [a], "q", seed=1)
     check = start_reading(reader, [a], "x", 3, 9)
-    a.wait_for(parked_requests=3)
+    # The driver has no progress thread, so its flows move only while it waits.
+    eventually(lambda: pull.outcome(0.05) is None and a.counters()["parked_requests"] == 3)
     for daemon in a, b, a:
         upgrade(daemon)
     assert pull.outcome(0) is None
@@ -115,3 +117,31 @@ def test_watches_count_against_the_limits(local):
         reader.start_on_hosts("pull", [a], "q").wait()
     reader.kill()
     a.wait_for(parked_requests=0)
+
+
+def test_tensorctl_gets_shows_lists_and_drops_shards(tcp_pair, name, tmp_path):
+    a, b = tcp_pair
+    for rank in range(len(ROWS)):
+        publish_rank(tcp_pair[rank // 3].client(), name, rank, keep=True)
+    hosts = f"{b.address},{a.address}"
+    assert np.array_equal(get_array(b, hosts, name, "--key", "w", "--format", "npy"), WEIGHT)
+    columns = get_array(a, hosts, name, "--key", "w", "--slice", ":,5:9", "--format", "npy")
+    assert np.array_equal(columns, WEIGHT[:, 5:9])
+    alone = a.ctl("get", "local", name, "-o", tmp_path / "x", "--no-wait", check=False)
+    assert 'it lacks rank 3 of 4, and so "w"[41:96, 0:256]' in alone.stderr
+
+    summary = b.ctl_json("stat", a.address, name)
+    assert (summary["ranks"], summary["ranks_found"], summary["run"]) == (4, 3, "first")
+    assert summary["tensors"][0]["shape"] == list(WEIGHT.shape)
+    assert "3 of 4 ranks" in b.ctl("stat", a.address, name).stdout
+    assert b.ctl("ls", name, "--peer", a.address).stdout.count("a group of 1 tensor\n") == 3
+    assert a.ctl_json("drop", name)["removed"] == 3
+
+
+def test_tensorctl_warns_of_what_is_dropped_or_ignored(daemon, name, tmp_path):
+    put_array(daemon, name, SAMPLE, "--step", 5)
+    late = daemon.ctl("put", name, "-", "--keep-last", 1, input=npy_bytes(SAMPLE))
+    assert "warning: keep_last has dropped" in late.stderr
+    daemon.ctl("put", name, write_shards(tmp_path / "in"), "--keep")
+    twice = daemon.ctl("get", "local,local", name, "-o", tmp_path / "out.safetensors")
+    assert "warning" in twice.stderr and "is ignored" in twice.stderr
