@@ -17,7 +17,8 @@ import tensord
 from ray.util.queue import Queue
 
 KIB, MIB = 1 << 10, 1 << 20
-ITEMS = {4 * KIB: 2000, 16 * MIB: 60}
+SIZES = 4 * KIB, 16 * MIB
+WARM_UP = 40  # items, which also show how many a round needs
 MAX_UNREAD = 8  # for each producer
 
 
@@ -61,6 +62,7 @@ def main(stack):
     parser.add_argument("--producers", type=int, default=2)
     parser.add_argument("--consumers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2, help="of one engine's turn, roughly")
     options = parser.parse_args()
 
     ray.init(include_dashboard=False, object_store_memory=2 << 30, logging_level=logging.ERROR)
@@ -91,19 +93,20 @@ def main(stack):
         ]
 
     print(f"{options.producers} producers, {options.consumers} consumers, Ray {ray.__version__}")
-    for size, count in ITEMS.items():
+    for size in SIZES:
         rates = {name: [] for name in engines}
         for _ in range(options.rounds):
             for name, hosts in engines.items():
                 ray.get(use(hosts))
-                rate(producers, consumers, size, count // 2)  # warms memory and links
+                count = WARM_UP + int(options.seconds * rate(producers, consumers, size, WARM_UP))
                 rates[name].append(rate(producers, consumers, size, count))
         baseline = statistics.median(next(iter(rates.values())))
         for name, found in rates.items():
             median = statistics.median(found)
             print(
                 f"{size // KIB:6} KiB  {name:26} {median:8.0f} items/s  "
-                f"({min(found):.0f} to {max(found):.0f})  {median / baseline:5.1f} x Ray"
+                f"({min(found):.0f} to {max(found):.0f})  {median / baseline:5.1f} x Ray",
+                flush=True,
             )
 
 
