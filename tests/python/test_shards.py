@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -166,10 +167,13 @@ def test_a_gather_that_ignores_a_source_warns(a, b, c):
     assert [each.filename for each in caught] == [__file__]
 
 
-def test_ranks_agree_on_a_new_run_in_a_store_that_outlived_the_old(torch):
-    def join(ranks):
-        return {tensord._runs.agree_on_run(store, "run", rank) for rank in ranks}
+def test_ranks_agree_on_a_new_run_in_a_store_that_outlived_the_old(torch, monkeypatch):
+    def join(ranks, job_start=0):
+        return {tensord._runs.agree_on_run(store, "run", rank, job_start) for rank in ranks}
 
-    store = torch.distributed.HashStore()
-    runs = [join([0, 1, 2]), join([2, 0, 1]), join([1, 2, 0])]
-    assert list(map(len, runs)) == [1, 1, 1] and len(set.union(*runs)) == 3
+    store, before = torch.distributed.HashStore(), time.time()
+    runs = [join([0, 1, 2]), join([2, 0, 1]), join([1])]  # the last died before all had joined
+    runs.append(join([0, 1, 2], time.time()))
+    assert list(map(len, runs)) == [1] * 4 and len(set.union(*runs)) == 4
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    assert before - 86400 < tensord._runs._job_start() < before

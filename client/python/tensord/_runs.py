@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 import importlib
 import operator
+import os
 import secrets
 import sys
 import threading
+import time
 import weakref
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import InvalidArgumentError
@@ -25,18 +28,29 @@ _by_group: weakref.WeakKeyDictionary[Any, Membership] = weakref.WeakKeyDictionar
 _ALONE = secrets.token_hex(8)
 
 
-def agree_on_run(store: Any, key: str, rank: int) -> str:
+def agree_on_run(store: Any, key: str, rank: int, job_start: float = 0) -> str:
     """Joins the run that `key` names in a torch.distributed store, and waits for no other rank.
 
-    A store can outlive its ranks, as torchrun's does. A rank that finds its own place taken is
-    therefore the first of a restarted job, and begins the run that the others will find.
+    A store can outlive its ranks, as torchrun's does. A rank that finds its own place taken, or a
+    run from before `job_start`, is the first of a restarted job. It begins the run that the others
+    will find.
     """
-    own, ended = secrets.token_hex(8), ""
+    own, ended = f"{secrets.token_hex(8)} {time.time()}", ""
     while True:
-        run: str = store.compare_set(key, ended, own).decode()
-        if store.compare_set(f"{key}/{run}/{rank}", "", own).decode() == own:
+        found: str = store.compare_set(key, ended, own).decode()
+        run, began = found.split()
+        is_current = found == own or float(began) >= job_start
+        if is_current and store.compare_set(f"{key}/{run}/{rank}", "", own).decode() == own:
             return run
-        ended = run
+        ended = found
+
+
+def _job_start() -> float:
+    """torchrun starts all ranks together, so there it is this process's start. Otherwise 0."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return 0
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _of_group(group: Any) -> Membership:
@@ -49,7 +63,8 @@ def _of_group(group: Any) -> Membership:
             rank, ranks = dist.get_rank(group), dist.get_world_size(group)
             members = [dist.distributed_c10d.get_global_rank(group, i) for i in range(ranks)]
             key = f"tensord/run/{hashlib.sha256(str(members).encode()).hexdigest()[:16]}"
-            run = agree_on_run(dist.distributed_c10d._get_default_store(), key, rank)
+            store = dist.distributed_c10d._get_default_store()
+            run = agree_on_run(store, key, rank, _job_start())
             _by_group[group] = Membership(rank, ranks, run)
         return _by_group[group]
 

@@ -11,6 +11,7 @@ from ._files import File, open_output
 from ._index import Choice, part_of
 from ._matching import Match
 from ._places import Place
+from ._sites import printable
 from ._tensors import mark_written
 from .errors import InvalidArgumentError, NotFoundError
 
@@ -90,7 +91,7 @@ class Wanted:
         paths = list(self._destinations.found)
         if type(root) is dict:
             paths += [(key,) for key, member in root.items() if member is None]
-        return list(map(_tree.name_of, paths))
+        return [printable(_tree.name_of(path)) for path in paths]
 
     def joins(self) -> list[tuple[str | None, int]]:
         """Only for the keys that are asked for: the others need not fit together."""
