@@ -39,11 +39,13 @@ def test_max_unread_makes_a_producer_wait(a, b):
     assert not waiting.done() and len(b.ls("q", peer=a.address)) == 1
     assert b.pull(a.address, "q") == 0
     waiting.result(PATIENCE)
+    a.push_async("q", "its future is dropped", max_unread=1)
     got = b.pull([a.address], "q", details=True)
     assert same(got.value, numbers(3, dtype="f2")) and (got.metadata, got.source) == (
         b"m",
         a.address,
     )
+    assert b.pull(a.address, "q", timeout=PATIENCE) == "its future is dropped"
 
 
 @pytest.mark.parametrize("way", ["killed", "given back", "dropped"])

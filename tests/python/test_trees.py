@@ -71,6 +71,14 @@ def test_a_tree_as_out_is_filled_and_gets_the_plain_values(a, b):
     assert same_tree(got.value, {"by": batch()["by"]}) and got.missing == ["by.1"]
 
 
+def test_a_gather_joins_the_chosen_tensors_of_trees(a, b, c):
+    refs = [td.publish("t", {**batch(), "scalar": np.array(1)}, keep=True) for td in (a, c)]
+    expected = {"n": 3, "ids": [np.tile(each, 2) for each in batch()["ids"]]}
+    for options in {"keys": ["n", "ids"]}, {"out": {"n": 0, "ids": []}}:
+        assert same_tree(b.gather(refs, dim=0, **options), expected)
+    assert b.gather(refs, dim=0, out={"absent": numbers(1)}, strict=False) == {}
+
+
 @pytest.mark.parametrize(
     ("out", "text"),
     [

@@ -51,11 +51,16 @@ def gather(
     is_subscription, tried = "subscription" in where, None
     sources = where.get("sources") or [(None, where.get("name"), None)]
     wanted.mark_written()
+    if (joins := wanted.joins()) is None:
+        probed = start(mode=_native.OPEN, **where)
+        yield probed
+        joins = wanted.joins(probed)
     while True:
-        opened = start(mode=_native.OPEN, **where)
+        opened = start(mode=_native.OPEN, joins=joins or None, **where)
         yield opened
         plan = opened.entry() and wanted.plan(opened, opened.parts(), len(sources))
-        warn(opened.warning())
+        if joins or not wanted.has_dim():  # or else the keys that it joins were not asked for
+            warn(opened.warning())
         start_read = functools.partial(start, opened=opened)
         try:
             read = yield from _read(connection, start_read, wanted, plan, peek)

@@ -58,7 +58,7 @@ class Queues(Table):
             max_unread=max_unread or 0,
             timeout=timeout,
         )
-        return op, value_of, False
+        return op, value_of, bool(max_unread)  # attended, so that it outlives a dropped future
 
     push = blocking(_push)
     push_async = in_background(_push)

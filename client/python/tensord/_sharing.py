@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._dtensor import local_of
 from ._shards import is_dtensor
 from ._torch import PLAIN_TYPES, elements_spanned, place_of, storage_of, strided, torch
 from .errors import InvalidArgumentError
@@ -18,7 +17,8 @@ def share(module: Any, empty: Callable[..., Any]) -> None:
     """`empty` is `Client.empty`, which allocates the shared tensors."""
     sharded_by_fsdp = list(_fsdp_parameters(module))
     registered = [*module.parameters(), *module.buffers()]
-    registered = [local_of(each) if is_dtensor(each) else each for each in registered]
+    # to_local() can give a view, and moving that would leave the DTensor where it is.
+    registered = [each._local_tensor if is_dtensor(each) else each for each in registered]
     registered += [each._sharded_param_data for each in sharded_by_fsdp]
     if not all(tensor.is_cpu for tensor in registered):
         raise InvalidArgumentError("only a module on the CPU can move into shared memory")

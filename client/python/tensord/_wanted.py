@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _dtypes, _index, _tree
@@ -74,6 +74,9 @@ class Wanted:
     def has_shards(self) -> bool:
         return any(each.whole_shape is not None for each in self._destinations.found.values())
 
+    def has_dim(self) -> bool:
+        return self._dim not in (None, {})
+
     def check_in_place(self) -> None:
         """Call it before each copy into a staged destination."""
         if resizable := self._destinations.resizable:
@@ -93,22 +96,36 @@ class Wanted:
             paths += [(key,) for key, member in root.items() if member is None]
         return [printable(_tree.name_of(path)) for path in paths]
 
-    def joins(self) -> list[tuple[str | None, int]]:
-        """Only for the keys that are asked for: the others need not fit together."""
-        dim = self._dim
+    def joins(self, probed: Op | None = None) -> list[tuple[str | None, int]] | None:
+        """Only for the tensors that are asked for: the others need not fit together.
+
+        None means that only the group can tell which those are: `probed` is it, opened unjoined.
+        """
+        dim, root = self._dim, self._root
+        names: Collection[str] | None
         if dim is None:
             return []
-        names = None if type(self._root) is Destination else self.names()
+        if root is None or type(root) is Destination:
+            names = None
+        elif probed:
+            names = self._match(probed, probed.parts())[1].wanted if probed.entry() else ()
+        elif self._strict and type(root) is dict and {*map(type, root.values())} <= {Destination}:
+            names = dict.fromkeys(self.names() or ())
+        else:
+            return None
         if not isinstance(dim, Mapping):
             return [(None, dim)] if names is None else [(name, dim) for name in names]
-        asked = dim if names is None else set(names)
+        asked = dim if names is None else names
         return [(name, each) for name, each in dim.items() if name in asked and each is not None]
+
+    def _match(self, opened: Op, entries: dict[str, Entry]) -> tuple[Any, Match]:
+        tree = _tree.of_group(opened.trees(), entries) if opened.is_group() else _tree.Leaf(ALONE)
+        return tree, Match(self._root, tree, entries, self._strict)
 
     def plan(self, opened: Op, entries: dict[str, Entry], source_count: int = 1) -> Plan:
         """Checks the request against the sources."""
-        is_group = opened.is_group()
-        tree = _tree.of_group(opened.trees(), entries) if is_group else _tree.Leaf(ALONE)
-        plan = Plan(Match(self._root, tree, entries, self._strict))
+        tree, match = self._match(opened, entries)
+        plan = Plan(match)
         if type(tree) is _tree.Leaf:
             indexes = self._index_of_tensor(tree, source_count)
         else:

@@ -43,6 +43,8 @@ from .errors import FailedPreconditionError, InvalidArgumentError
 if TYPE_CHECKING:
     from ._native import Group, Op, Site, Source
 
+_ONE_SOURCE = str, Ref, type(None)  # None is this host
+
 
 def connect(
     socket: str | os.PathLike[str] | None = None,
@@ -250,10 +252,12 @@ class Client(Queues):
         `mapped` gives the publisher's own memory, read-only, on the same host.
         """
         hosts = None
-        if isinstance(source, (str, Ref)):
+        if isinstance(source, _ONE_SOURCE):
             peer, reference = peer_or_reference(source, name)
         elif mapped or name is None:
-            raise InvalidArgumentError("a list of hosts needs a name, and cannot be mapped")
+            raise InvalidArgumentError(
+                "a list of hosts needs a name, and cannot be mapped; `gather` takes references"
+            )
         else:
             peer, reference, hosts = None, None, hosts_of(source)
         if mapped and (peek or out is not None or keys is not None or index is not None):
@@ -381,7 +385,7 @@ class Client(Queues):
         )
         return _flows.gather(
             self._connection,
-            {"sources": shards, "joins": wanted.joins(), "step": step, "newest": newest},
+            {"sources": shards, "step": step, "newest": newest},
             wanted,
             site=site or self._here(),
             namespace=namespace,
@@ -557,7 +561,7 @@ class Client(Queues):
             "timeout": timeout,
             "wait_for_peer": wait_for_peer,
         }
-        if isinstance(source, str | Ref):
+        if isinstance(source, _ONE_SOURCE):
             key = _key(source, name, step, namespace)
             opened = self._connection.receive(mode=_native.OPEN, **key, **options)
             yield opened
