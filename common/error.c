@@ -5,18 +5,31 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 __attribute__((format(printf, 3, 0))) static void compose(struct error *error, const char *cause,
                                                           const char *format, va_list arguments)
 {
-    /* Arguments may point into the message. The spare bytes show where a character ends. */
-    char text[ERROR_MESSAGE_SIZE + 8];
-    int size = vsnprintf(text, sizeof(text), format, arguments);
-    if (cause && size >= 0 && (size_t)size < sizeof(text))
-        snprintf(text + size, sizeof(text) - (size_t)size, ": %s", cause);
-    size_t kept = size < 0 ? 0 : utf8_cut(bytes_of_string(text), ERROR_MESSAGE_SIZE - 1).size;
-    memcpy(error->message, text, kept);
-    error->message[kept] = '\0';
+    /* Arguments may point into the message. */
+    char usual[ERROR_MESSAGE_SIZE];
+    char *large = NULL;
+    va_list again;
+    va_copy(again, arguments);
+    int printed = vsnprintf(usual, sizeof(usual), format, arguments);
+    size_t size = (size_t)MAX(printed, 0);
+    size_t whole = size + (cause ? strlen(": ") + strlen(cause) : 0);
+    if (whole >= sizeof(usual) && (large = malloc(whole + 1)))
+        vsnprintf(large, whole + 1, format, again);
+    va_end(again);
+    char *text = large ? large : usual;
+    size_t room = large ? whole + 1 : sizeof(usual);
+    if (cause && size < room)
+        snprintf(text + size, room - size, ": %s", cause);
+    struct bytes kept = text_shorten((struct bytes){(uint8_t *)text, MIN(whole, room - 1)},
+                                     ERROR_MESSAGE_SIZE - 1, error->message);
+    memmove(error->message, kept.data, kept.size);
+    error->message[kept.size] = '\0';
+    free(large);
 }
 
 static enum status status_of_errno(int errno_value)

@@ -8,7 +8,7 @@
 
 struct error {
     enum status status;
-    char message[ERROR_MESSAGE_SIZE]; /* cut between characters when too long */
+    char message[ERROR_MESSAGE_SIZE]; /* loses its middle when too long */
 };
 
 /* All of these return false, so that a check can end in `return error_set(...)`. */

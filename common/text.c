@@ -1,8 +1,15 @@
 #include "common/text.h"
 
+#include <locale.h>
 #include <stdlib.h>
+#include <wchar.h>
 
 #define DISTANCE_TEXT_MAX 512
+
+#define GAP_START "[... "
+#define GAP_END " bytes left out ...]"
+#define GAP_DIGITS_MAX 12
+#define GAP_SIZE_MAX (sizeof(GAP_START GAP_END) + GAP_DIGITS_MAX)
 
 static bool is_continuation(uint8_t byte)
 {
@@ -59,6 +66,65 @@ struct bytes utf8_cut(struct bytes text, size_t limit)
     while (size > 0 && limit - size < 3 && is_continuation(text.data[size]))
         size--;
     return (struct bytes){text.data, size};
+}
+
+/* The size of the mark of a gap at `at`, or 0. */
+static size_t read_gap(struct bytes text, size_t at, uint64_t *count)
+{
+    size_t end = at + strlen(GAP_START);
+    if (!bytes_start_with((struct bytes){text.data + at, text.size - at}, bytes_of_string(GAP_START)))
+        return 0;
+    *count = 0;
+    for (size_t last = MIN(end + GAP_DIGITS_MAX - 2, text.size);
+         end < last && text.data[end] >= '0' && text.data[end] <= '9'; end++)
+        *count = 10 * *count + (text.data[end] - '0');
+    bool is_gap = bytes_start_with((struct bytes){text.data + end, text.size - end},
+                                   bytes_of_string(GAP_END));
+    return is_gap ? end + strlen(GAP_END) - at : 0;
+}
+
+struct bytes text_shorten(struct bytes text, size_t limit, void *room)
+{
+    if (text.size <= limit || limit < GAP_SIZE_MAX)
+        return utf8_cut(text, limit);
+    size_t head = utf8_cut(text, (limit - GAP_SIZE_MAX) / 2).size;
+    size_t tail = text.size - (limit - GAP_SIZE_MAX) / 2;
+    while (tail < text.size && is_continuation(text.data[tail]))
+        tail++;
+    uint64_t earlier = 0;
+    size_t marks = 0;
+    for (size_t at = head - MIN(head, GAP_SIZE_MAX); at < tail; at++) {
+        uint64_t count;
+        size_t size = text.data[at] == GAP_START[0] ? read_gap(text, at, &count) : 0;
+        if (size && at + size > head) {
+            head = MIN(head, at);
+            tail = MAX(tail, at + size);
+            earlier += count;
+            marks += size;
+        }
+    }
+    char gap[GAP_SIZE_MAX];
+    snprintf(gap, sizeof(gap), GAP_START "%llu" GAP_END,
+             (unsigned long long)(tail - head - marks + earlier));
+    char *end = mempcpy(mempcpy(room, text.data, head), gap, strlen(gap));
+    end = mempcpy(end, text.data + tail, text.size - tail);
+    return (struct bytes){room, (size_t)(end - (char *)room)};
+}
+
+size_t text_columns(struct bytes text)
+{
+    locale_t unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+    locale_t before = uselocale(unicode);
+    size_t columns = 0;
+    for (size_t at = 0, size; at < text.size; at += size) {
+        size = MAX(sequence_size_at(text, at), 1);
+        int width = wcwidth((wchar_t)code_point(text.data + at, size));
+        columns += width < 0 ? 1 : (size_t)width;
+    }
+    uselocale(before);
+    if (unicode)
+        freelocale(unicode);
+    return columns;
 }
 
 char *utf8_repair(struct bytes text, size_t *size)

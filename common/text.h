@@ -13,6 +13,13 @@ bool utf8_is_valid(struct bytes text);
 /* At most `limit` bytes of `text`, ending between characters. */
 struct bytes utf8_cut(struct bytes text, size_t limit);
 
+/* `text` if it has at most `limit` bytes. Otherwise a copy in `room`, which holds that many, whose
+ * middle is "[... 1234 bytes left out ...]". The count includes what earlier cuts left out there. */
+struct bytes text_shorten(struct bytes text, size_t limit, void *room);
+
+/* The columns that valid UTF-8 takes on a terminal. */
+size_t text_columns(struct bytes text);
+
 /* A terminated copy in which each byte outside a valid sequence is U+FFFD. NULs are kept, so
  * `size`, which may be NULL, gets the length. The caller frees it. NULL without memory. */
 char *utf8_repair(struct bytes text, size_t *size);

@@ -143,7 +143,9 @@ static size_t append_status(const struct wire_message *message, uint8_t *output,
     /* Details are binary, so they go whole or not at all. */
     if (message->stack.size + MIN(message->text.size, room / 4) <= room)
         status.error_details = bytes_to_proto(message->stack);
-    status.error_message = bytes_to_proto(utf8_cut(message->text, room - status.error_details.len));
+    uint8_t shortened[WIRE_STATUS_MAX];
+    status.error_message =
+        bytes_to_proto(text_shorten(message->text, room - status.error_details.len, shortened));
     return append(&status.base, WIRE_FIXED_SIZE, output, capacity);
 }
 

@@ -1,6 +1,6 @@
 #include "common/callstack/traceback.h"
 
-#include "common/callstack/frames.h"
+#include "common/callstack/places.h"
 #include "common/json.h"
 #include "common/text.h"
 
@@ -133,20 +133,24 @@ static json_t *module_path_json(const struct debug_table *table, const struct ta
     return json;
 }
 
+static void add_frame(void *argument, struct place place)
+{
+    json_t **frames = argument;
+    json_t *item = json_pack("{so sI so so}", "file", json_of_bytes(place.file), "line",
+                             (json_int_t)place_line(&place), "function",
+                             json_of_bytes(place.function), "text",
+                             json_of_bytes(range_text(place.site)));
+    if (json_array_append_new(*frames, item) < 0) {
+        json_decref(*frames);
+        *frames = NULL;
+    }
+}
+
+/* Those of a failure report. */
 static json_t *frames_json(const struct table_entry *entry)
 {
     json_t *frames = json_array();
-    struct frame_walk frame = frame_walk_start(entry);
-    do {
-        json_t *item =
-            json_pack("{so sI so so}", "file", json_of_bytes(range_file(frame.site)), "line",
-                      (json_int_t)range_line(frame.site), "function", json_of_bytes(frame.function),
-                      "text", json_of_bytes(range_text(frame.site)));
-        if (json_array_append_new(frames, item) < 0) {
-            json_decref(frames);
-            return NULL;
-        }
-    } while (frame_walk_next(&frame));
+    places_visit(entry, add_frame, (void *)&frames);
     return frames;
 }
 

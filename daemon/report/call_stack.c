@@ -4,6 +4,7 @@
 #include "common/proto_convert.h"
 #include "common/text.h"
 #include "daemon/report/log.h"
+#include "daemon/report/source_text.h"
 #include "proto/error_status.pb-c.h"
 
 #include <stdlib.h>
@@ -27,7 +28,7 @@ static void print_field(FILE *stream, const char *before, ProtobufCBinaryData te
     text_print_escaped(stream, bytes_from_proto(text));
 }
 
-/* How many characters the text takes once it is escaped. */
+/* How many columns the text takes once it is escaped. */
 static size_t printed_width(const uint8_t *data, size_t size)
 {
     char *text = NULL;
@@ -37,9 +38,7 @@ static size_t printed_width(const uint8_t *data, size_t size)
         return size;
     text_print_escaped(stream, (struct bytes){data, size});
     fclose(stream);
-    size_t width = 0;
-    for (size_t i = 0; text && i < text_size; i++)
-        width += (text[i] & 0xC0) != 0x80;
+    size_t width = text ? text_columns((struct bytes){(uint8_t *)text, text_size}) : size;
     free(text);
     return width;
 }
@@ -51,6 +50,19 @@ static void print_underline(FILE *stream, const Pb__StackFrame *frame)
     for (size_t i = printed_width(frame->source.data, frame->end); i > indent; i--)
         fputc('~', stream);
     fputs(" <--- HERE", stream);
+}
+
+/* Each line gets `indent` spaces, of which it may bring `own`. */
+static void print_lines(FILE *stream, ProtobufCBinaryData field, size_t indent, size_t own)
+{
+    for (struct bytes text = bytes_from_proto(field); text.size;) {
+        struct bytes line = text_take_line(&text);
+        size_t brought = 0;
+        while (brought < MIN(own, line.size) && line.data[brought] == ' ')
+            brought++;
+        fprintf(stream, "\n%*s", (int)(indent - brought), "");
+        text_print_escaped(stream, line);
+    }
 }
 
 static void print_frame(FILE *stream, const Pb__StackFrame *frame, bool is_innermost)
@@ -65,6 +77,7 @@ static void print_frame(FILE *stream, const Pb__StackFrame *frame, bool is_inner
     print_field(stream, SOURCE_INDENT, frame->source);
     if (is_innermost && frame->start < frame->end)
         print_underline(stream, frame);
+    print_lines(stream, frame->more, strlen(SOURCE_INDENT) - 1, 0);
 }
 
 static void print_stack(FILE *stream, const Pb__CallStack *message)
@@ -85,6 +98,7 @@ static void print_stack(FILE *stream, const Pb__CallStack *message)
             print_frame(stream, message->frames[i], i + 1 == message->n_frames);
     }
     print_field(stream, "\n    no call stack: ", message->note);
+    print_lines(stream, message->origin, 2, 2);
 }
 
 static char *text_of_stack(const Pb__CallStack *message)
@@ -110,10 +124,10 @@ static json_t *json_of_frame(const Pb__StackFrame *frame)
     if (frame->start < frame->end)
         marked =
             (ProtobufCBinaryData){frame->end - frame->start, frame->source.data + frame->start};
-    return json_pack("{so sI so so so}", "file", json_of_bytes(bytes_from_proto(frame->file)),
+    return json_pack("{so sI so so so so*}", "file", json_of_bytes(bytes_from_proto(frame->file)),
                      "line", (json_int_t)frame->line, "function",
                      json_of_bytes(bytes_from_proto(frame->function)), "source",
-                     json_of_field(frame->source), "text", json_of_field(marked));
+                     json_of_field(frame->source), "text", json_of_field(marked), "more", frame->more.len ? json_of_field(frame->more) : NULL);
 }
 
 static json_t *json_of_stack(const Pb__CallStack *message)
@@ -122,12 +136,12 @@ static json_t *json_of_stack(const Pb__CallStack *message)
     for (size_t i = 0; i < message->n_frames; i++)
         json_array_append_new(frames, json_of_frame(message->frames[i]));
     return json_pack(
-        "{ss so so sI so so so so sI sI so}", "role", role_names[message->role], "host",
+        "{ss so so sI so so so so sI sI so so}", "role", role_names[message->role], "host",
         json_of_field(message->host), "process", json_of_field(message->process), "pid",
         (json_int_t)message->pid, "user", json_of_field(message->user), "module_path",
         json_of_field(message->module_path), "operation", json_of_field(message->operation),
         "frames", frames, "omitted", (json_int_t)message->omitted, "omitted_at",
-        (json_int_t)message->omitted_at, "note", json_of_field(message->note));
+        (json_int_t)message->omitted_at, "note", json_of_field(message->note), "origin", json_of_field(message->origin));
 }
 
 static uint64_t mix(uint64_t hash, ProtobufCBinaryData text)

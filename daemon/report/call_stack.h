@@ -5,7 +5,8 @@
 
 #include <jansson.h>
 
-#define CALL_STACK_SIZE_MAX (16 * KIB)
+#define CALL_STACK_BUDGET_MAX (24 * KIB)
+#define CALL_STACK_SIZE_MAX (CALL_STACK_BUDGET_MAX + TENSOR_FAILURE_ORIGIN_MAX + KIB)
 #define CALL_STACK_FRAMES_MAX 64
 
 struct call_stack {

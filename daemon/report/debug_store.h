@@ -51,6 +51,7 @@ struct stack_request {
     const char *user;
     bool with_source;
     size_t budget; /* frames in the middle are left out, and marked, to stay within it */
+    struct bytes origin; /* comes on top of the budget */
 };
 
 /* An encoded CallStack, which says so if the table or handle is of no use. The caller frees its

@@ -22,6 +22,7 @@ struct failure {
     const char *transport; /* NULL if no link was up */
     const char *phase;     /* a constant, such as "waiting for the publish" */
     int64_t waited;
+    bool is_plain_answer; /* such as "not there yet": only the caller gets a report */
     /* These two users may read the report. Either may be empty. */
     struct bytes reader;
     struct bytes producer;

@@ -9,17 +9,19 @@
 #include <stdlib.h>
 
 /* A peer chooses the size of what it sends, but not of a report. */
-static struct bytes shortened(struct bytes text)
-{
-    return utf8_cut(text, TENSOR_FAILURE_MESSAGE_MAX);
-}
-
 static void print_after(FILE *stream, const char *before, struct bytes text)
 {
     if (text.size == 0)
         return;
+    uint8_t room[TENSOR_FAILURE_MESSAGE_MAX];
     fputs(before, stream);
-    text_print_escaped(stream, shortened(text));
+    text_print_escaped(stream, text_shorten(text, sizeof(room), room));
+}
+
+static json_t *json_of_shortened(struct bytes text)
+{
+    uint8_t room[TENSOR_FAILURE_MESSAGE_MAX];
+    return json_of_bytes(text_shorten(text, sizeof(room), room));
 }
 
 static bool has_meta(const struct failure *failure)
@@ -97,7 +99,7 @@ char *render_text(const struct report_parts *parts)
 
 static json_t *json_or_null(struct bytes text)
 {
-    return text.size ? json_of_bytes(shortened(text)) : json_null();
+    return text.size ? json_of_shortened(text) : json_null();
 }
 
 static void add_meta(json_t *report, const struct failure *failure)
@@ -118,9 +120,9 @@ static json_t *json_of_facts(const struct failure *failure)
     json_t *report = json_object();
     json_object_set_new(report, "time", json_string(log_time_now().text));
     json_object_set_new(report, "status", json_string(status_name(failure->status)));
-    json_object_set_new(report, "message", json_of_bytes(shortened(failure->message)));
-    json_object_set_new(report, "namespace", json_of_bytes(shortened(failure->key.space)));
-    json_object_set_new(report, "name", json_of_bytes(shortened(failure->key.name)));
+    json_object_set_new(report, "message", json_of_shortened(failure->message));
+    json_object_set_new(report, "namespace", json_of_shortened(failure->key.space));
+    json_object_set_new(report, "name", json_of_shortened(failure->key.name));
     json_object_set_new(report, "step", json_integer(failure->key.step));
     json_object_set_new(report, "user", json_or_null(user_of(failure)));
     add_meta(report, failure);

@@ -72,7 +72,7 @@ void reports_add(struct reports *reports, const struct failure *failure, struct 
         .reader = rendered(reports->readers, failure->reader_stack, ROLE_REQUESTED),
         .producer = rendered(reports->producers, failure->producer_stack, ROLE_FAILED),
     };
-    bool is_new = !storms_absorb(reports->storms, &parts);
+    bool is_new = !failure->is_plain_answer && !storms_absorb(reports->storms, &parts);
     free(reports->text);
     free(reports->json);
     reports->text = is_new || report ? render_text(&parts) : NULL;

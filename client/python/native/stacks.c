@@ -1,7 +1,9 @@
 /* The part of recording a call site that runs on every call. _sites.py has the rest. */
 #include "client/python/native/native.h"
 
-#define KEY_WORDS_MAX 2048 /* a deeper stack is known by its inner frames */
+#include <xxhash.h>
+
+#define KEY_WORDS_MAX 2048 /* the outer frames of a deeper stack are hashed into the last */
 
 static PyObject *name_back, *name_lasti, *name_locals, *name_self;
 
@@ -37,7 +39,12 @@ PyObject *native_stack_key(PyObject *module, PyObject *module_call)
     uintptr_t words[KEY_WORDS_MAX];
     size_t count = 0;
     PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
-    while (frame && frame != Py_None && count < KEY_WORDS_MAX) {
+    uintptr_t overflow = 0;
+    while (frame && frame != Py_None) {
+        if (count == KEY_WORDS_MAX) {
+            count -= 2;
+            overflow = XXH3_64bits_withSeed(&words[count], 2 * sizeof(words[0]), overflow);
+        }
         PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
         words[count++] = (uintptr_t)code;
         if (code == module_call) {
@@ -53,6 +60,8 @@ PyObject *native_stack_key(PyObject *module, PyObject *module_call)
         frame = caller;
     }
     Py_XDECREF(frame);
+    if (overflow)
+        words[count - 1] ^= overflow;
     if (PyErr_Occurred())
         return NULL;
     return PyBytes_FromStringAndSize((const char *)words, (Py_ssize_t)(count * sizeof(words[0])));

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-import linecache
 import os
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from . import _native
+from ._sources import Source, printable, source_of
 
 if TYPE_CHECKING:
     from ._native import Frame, Site
@@ -21,35 +21,19 @@ NO_SITE = (0, 0)
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _KNOWN_MAX = 1 << 16
-_FRAMES_MAX = 256
-_SOURCE_LINES_MAX = 4
+_FRAMES_KEPT = 2000  # at each end of a stack
+_POOLS = tuple(
+    os.path.join(os.path.dirname(threading.__file__), name)
+    for name in ("threading.py", "concurrent/", "multiprocessing/pool.py")
+)
 
 
-def printable(text: str) -> str:
-    """`text` without what a C string in UTF-8 cannot hold."""
-    return text.encode(errors="replace").decode().replace("\0", "\\0")
+class _Handed(threading.local):
+    site: Site | None = None
 
 
-def _span(code: CodeType, position: int) -> tuple[int | None, int | None, int | None, int | None]:
-    """The instruction's first and last line, and its columns, as far as they are known."""
-    if sys.version_info >= (3, 11):
-        spans = itertools.islice(code.co_positions(), max(position, 0) // 2, None)
-    else:
-        spans = ((line, line, None, None) for _, end, line in code.co_lines() if position < end)
-    return next(spans, (None, None, None, None))
-
-
-def _source(code: CodeType, position: int) -> tuple[str, int, int, int]:
-    """The text of the instruction at `position`, its first line, and the bytes to underline."""
-    first, last, start, end = _span(code, position)
-    first = first or code.co_firstlineno
-    if last is None or last - first >= _SOURCE_LINES_MAX:
-        last, end = first, None
-    lines = [printable(linecache.getline(code.co_filename, n)) for n in range(first, last + 1)]
-    text = "".join(lines).rstrip("\n")
-    size = len(text.encode())
-    stop = size if end is None else len("".join(lines[:-1]).encode()) + end
-    return text, first, min(start or 0, size), min(stop, size)
+# Where the method that this thread runs was handed to it, if it was.
+handed = _Handed()
 
 
 def _name_in(parents: list[Any], module: Any) -> str:
@@ -67,7 +51,7 @@ def _callers(frame: FrameType | None) -> list[tuple[FrameType, int]]:
     return [(each, each.f_lasti) for each, _ in traceback.walk_stack(frame)][::-1]
 
 
-def _raised(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+def raised_through(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     link = error.__traceback__
     while link:
         yield link.tb_frame, link.tb_lasti
@@ -79,29 +63,31 @@ class Sites:
 
     def __init__(self, connection: _native.Connection) -> None:
         self._connection = connection
-        self._known: dict[bytes, tuple[Site, object]] = {}
+        self._known: dict[bytes, tuple[Site | None, object]] = {}
         self._module_class: type | None = None
         self._module_call: CodeType | None = None
 
     def here(self) -> Site:
         key = _native.stack_key(self._module_call)
         known = self._known.get(key)
-        return known[0] if known else self._learn(key)
+        return (known[0] if known else self._learn(key)) or handed.site or NO_SITE
 
     def of_exception(self, error: BaseException) -> Site:
         """Where `error` was raised, or the caller if it never was."""
-        raised = list(_raised(error))
+        raised = list(raised_through(error))
         if not raised:
             return self.here()
         self._notice_torch()
         frames, _ = self._describe(_callers(raised[0][0].f_back) + raised, any_method=True)
         return self._connection.intern_stack(frames)
 
-    def _learn(self, key: bytes) -> Site:
+    def _learn(self, key: bytes) -> Site | None:
+        """None for a stack that is only a thread pool's, and so says nothing."""
         key_lacks_modules = self._notice_torch()
         stack = _callers(sys._getframe(1))
         frames, modules = self._describe(stack, any_method=False)
-        site = self._connection.intern_stack(frames)
+        is_pool = all(frame[0].startswith(_POOLS) for frame in frames)
+        site = None if is_pool else self._connection.intern_stack(frames)
         known = self._known
         if len(known) >= _KNOWN_MAX:
             known.clear()
@@ -139,6 +125,7 @@ class Sites:
         frames: list[Frame] = []
         modules: list[Any] = []
         entered: tuple[str | None, str | None] = None, None
+        sources: dict[tuple[int, int], Source] = {}  # recursion repeats a few
         for frame, position in stack:
             module = self._module_of(frame, any_method)
             if module is not None and not (modules and module is modules[-1]):
@@ -146,7 +133,11 @@ class Sites:
                 modules.append(module)
             code = frame.f_code
             if code.co_filename != module_file and not code.co_filename.startswith(_PACKAGE):
+                if not (source := sources.get((id(code), position))):
+                    source = sources[id(code), position] = source_of(frame, position)
                 file = printable(code.co_filename)
-                frames.append((file, printable(code.co_name), *_source(code, position), *entered))
+                frames.append((file, printable(code.co_name), *source, *entered))
                 entered = None, None
-        return frames[-_FRAMES_MAX:], modules
+        if (count := len(frames) - 2 * _FRAMES_KEPT) > 0:
+            frames[_FRAMES_KEPT:-_FRAMES_KEPT] = [("?", "<frames left out>", "", count, 0, 0, None, None)]
+        return frames, modules

@@ -1,4 +1,4 @@
-#include "daemon/report/places.h"
+#include "common/callstack/places.h"
 
 #include <ctype.h>
 
@@ -7,8 +7,18 @@
 #define DEFINITION_SEARCH 512
 #define LINE_DIGITS_MAX 9
 
-static void add(struct places *places, struct place place)
+struct walk {
+    place_visitor *visit;
+    void *argument;
+};
+
+static void add(void *argument, struct place place)
 {
+    struct places *places = argument;
+    if (bytes_equal(place.function, bytes_of_string(FRAMES_LEFT_OUT))) {
+        places->left_out += (size_t)MAX(place_line(&place), 0);
+        return;
+    }
     if (places->count < PLACES_OUTER)
         places->outer[places->count] = place;
     places->inner[places->count++ % PLACES_INNER] = place;
@@ -48,18 +58,20 @@ static bool is_plumbing(struct bytes file)
 }
 
 /* A trace lists its innermost frame first. False if the source is no trace. */
-static bool add_trace(struct places *places, const struct table_range *site)
+static bool add_trace(struct walk walk, const struct table_range *site)
 {
     const struct table_source *source = site->source;
     if (!range_is_whole_source(site) || source->text.size > TRACE_SIZE_MAX)
         return false;
-    size_t before = places->count;
+    bool is_trace = false;
     for (size_t i = source->break_count + 1; i-- > 0;) {
         struct place place;
-        if (parse_traced_frame(source_line(source, i), &place) && !is_plumbing(place.file))
-            add(places, place);
+        if (parse_traced_frame(source_line(source, i), &place) && !is_plumbing(place.file)) {
+            walk.visit(walk.argument, place);
+            is_trace = true;
+        }
     }
-    return places->count > before;
+    return is_trace;
 }
 
 /* An archive does not name its outermost function, but the source is that function's text. */
@@ -74,18 +86,23 @@ static struct bytes defined_function(struct bytes source, struct bytes otherwise
     return end ? (struct bytes){name, (size_t)(end - name)} : otherwise;
 }
 
-void places_collect(struct places *places, const struct table_entry *entry)
+void places_visit(const struct table_entry *entry, place_visitor *visit, void *argument)
 {
-    places->count = 0;
     struct frame_walk frame = frame_walk_start(entry);
     do {
         const struct table_range *site = frame.site;
-        if (!site || (!frame.call && add_trace(places, site)))
+        if (!site || (!frame.call && add_trace((struct walk){visit, argument}, site)))
             continue;
         struct place place = {.file = range_file(site), .function = frame.function, .site = site};
         if (frame.call == entry->calls)
             place.function = defined_function(site->source->text, frame.function);
         if (place.file.size || site->source->text.size)
-            add(places, place);
+            visit(argument, place);
     } while (frame_walk_next(&frame));
+}
+
+void places_collect(struct places *places, const struct table_entry *entry)
+{
+    places->count = places->left_out = 0;
+    places_visit(entry, add, places);
 }

@@ -6,6 +6,9 @@
 #define PLACES_OUTER 24
 #define PLACES_INNER 40
 
+/* A frame with this function stands for as many frames as its line says, which no table holds. */
+#define FRAMES_LEFT_OUT "<frames left out>"
+
 struct place {
     struct bytes file;
     struct bytes function;
@@ -15,12 +18,15 @@ struct place {
 
 /* However deep the stack, this holds its two ends. */
 struct places {
-    size_t count; /* of the whole stack */
+    size_t count;    /* of the whole stack, */
+    size_t left_out; /* but for these */
     struct place outer[PLACES_OUTER];
     struct place inner[PLACES_INNER]; /* a ring */
 };
 
 /* Leaves out frames without a location, and unfolds the Python stacks of a traced model. */
+typedef void place_visitor(void *argument, struct place place);
+void places_visit(const struct table_entry *entry, place_visitor *visit, void *argument);
 void places_collect(struct places *places, const struct table_entry *entry);
 
 /* Counting from the outermost. `index` is among the first PLACES_OUTER or last PLACES_INNER. */
