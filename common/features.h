@@ -8,5 +8,6 @@ enum local_feature {
     LOCAL_FEATURE_WAIT_FOR_PEER = 1 << 2,    /* Receive.wait_for_peer */
     LOCAL_FEATURE_MORE_TOPICS = 1 << 3,      /* an unknown Query topic fails as UNIMPLEMENTED */
     LOCAL_FEATURE_DIES_WITH_CLIENT = 1 << 4, /* Publish.dies_with_client */
+    LOCAL_FEATURE_INSIGHT = 1 << 5,          /* the Hint event, Awaiting and MODE_ASK */
     LOCAL_FEATURE_WATCH = 1 << 30,           /* MODE_WATCH, MODE_LIST and Publish.member_of */
 };

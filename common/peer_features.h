@@ -8,11 +8,12 @@
 #include "common/error.h"
 
 /* X(NAME, bit, "name in status") */
-#define PEER_FEATURE_LIST(X)   \
-    X(TRAILERS, 0, "trailers") \
-    X(SETTLE, 1, "settle")     \
-    X(PING, 2, "ping")         \
-    X(WATCH, 30, "watch")      \
+#define PEER_FEATURE_LIST(X)                                                \
+    X(TRAILERS, 0, "trailers")                                              \
+    X(SETTLE, 1, "settle")                                                  \
+    X(PING, 2, "ping")                                                      \
+    X(INSIGHT, 29, "insight") /* long stacks, INQUIRY, HINT and MODE_ASK */ \
+    X(WATCH, 30, "watch")                                                   \
     X(UPGRADE, 3, "upgrade") /* understands a Goodbye with UPGRADING */
 
 enum peer_feature {

@@ -7,7 +7,7 @@
 #define TENSOR_SPACE_MAX 255
 #define TENSOR_DIMS_MAX 32
 #define TENSOR_USER_DATA_MAX 4096
-#define TENSOR_FAILURE_MESSAGE_MAX 2048 /* a longer one is shortened */
+#define TENSOR_FAILURE_MESSAGE_MAX 2048      /* a longer one is shortened */
 #define TENSOR_FAILURE_ORIGIN_MAX (32 * KIB) /* likewise */
 
 /* In the FAILED_PRECONDITION that answers a plain read of a name whose members have the data. */

@@ -72,7 +72,8 @@ struct bytes utf8_cut(struct bytes text, size_t limit)
 static size_t read_gap(struct bytes text, size_t at, uint64_t *count)
 {
     size_t end = at + strlen(GAP_START);
-    if (!bytes_start_with((struct bytes){text.data + at, text.size - at}, bytes_of_string(GAP_START)))
+    if (!bytes_start_with((struct bytes){text.data + at, text.size - at},
+                          bytes_of_string(GAP_START)))
         return 0;
     *count = 0;
     for (size_t last = MIN(end + GAP_DIGITS_MAX - 2, text.size);

@@ -14,7 +14,8 @@ bool utf8_is_valid(struct bytes text);
 struct bytes utf8_cut(struct bytes text, size_t limit);
 
 /* `text` if it has at most `limit` bytes. Otherwise a copy in `room`, which holds that many, whose
- * middle is "[... 1234 bytes left out ...]". The count includes what earlier cuts left out there. */
+ * middle is "[... 1234 bytes left out ...]". The count includes what earlier cuts left out there.
+ */
 struct bytes text_shorten(struct bytes text, size_t limit, void *room);
 
 /* The columns that valid UTF-8 takes on a terminal. */

@@ -24,6 +24,8 @@ enum wire_type {
     WIRE_SETTLE_ACK,
     WIRE_PING,
     WIRE_PONG,
+    WIRE_INQUIRY,
+    WIRE_HINT,
 };
 
 /* As Mode in proto/tensor.proto. */
@@ -36,6 +38,7 @@ enum read_mode {
     MODE_MAP,
     MODE_WATCH,
     MODE_LIST,
+    MODE_ASK,
     MODE_COUNT,
 };
 
@@ -83,13 +86,15 @@ struct wire_message {
     uint64_t publication;
     struct bytes user_data;
     struct bytes news;
+    int64_t snapshot_time;
 
-    /* ERROR_STATUS, SETTLE and SETTLED. */
+    /* ERROR_STATUS and notices. */
     bool wants_answer;
     int32_t code;
     struct bytes text;
     struct bytes stack; /* ERROR_STATUS's error_details */
     uint64_t posted;
+    struct bytes chain;
 };
 
 /* What a decoded message points into, besides its input. */

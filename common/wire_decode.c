@@ -22,6 +22,8 @@ static const char *const type_names[] = {
     [WIRE_SETTLE_ACK] = "SETTLE_ACK",
     [WIRE_PING] = "PING",
     [WIRE_PONG] = "PONG",
+    [WIRE_INQUIRY] = "INQUIRY",
+    [WIRE_HINT] = "HINT",
 };
 
 const char *wire_type_name(enum wire_type type)
@@ -198,6 +200,9 @@ static bool load_answer(const uint8_t *input, struct bytes tail, struct wire_mes
     message->publication = trailer->publication;
     message->user_data = bytes_from_proto(trailer->user_data);
     message->news = bytes_from_proto(trailer->news);
+    message->snapshot_time = (int64_t)MIN(trailer->snapshot_ns, DURATION_MAX);
+    if (trailer->stack.len)
+        message->stack = bytes_from_proto(trailer->stack);
     message->posted = trailer->posted;
     return load_meta(input, trailer->meta, message, &storage->meta, error);
 }
@@ -214,6 +219,8 @@ static bool load_notice(struct bytes tail, struct wire_message *message,
     message->posted = notice->posted;
     message->text = bytes_from_proto(notice->message);
     message->stack = bytes_from_proto(notice->stack);
+    message->groups = bytes_from_proto(notice->groups);
+    message->chain = bytes_from_proto(notice->chain);
     return true;
 }
 

@@ -135,13 +135,19 @@ static size_t append_request_trailer(const struct wire_message *message, uint8_t
                                 : append(&trailer.base, WIRE_FIXED_SIZE, output, capacity);
 }
 
+/* Details are binary, so they go whole or not at all. */
+static bool stack_fits_status(const struct wire_message *message)
+{
+    size_t room = WIRE_STATUS_MAX - STATUS_OVERHEAD;
+    return message->stack.size + MIN(message->text.size, room / 4) <= room;
+}
+
 static size_t append_status(const struct wire_message *message, uint8_t *output, size_t capacity)
 {
     size_t room = WIRE_STATUS_MAX - STATUS_OVERHEAD;
     Pb__ErrorStatus status = PB__ERROR_STATUS__INIT;
     status.error_code = message->code;
-    /* Details are binary, so they go whole or not at all. */
-    if (message->stack.size + MIN(message->text.size, room / 4) <= room)
+    if (stack_fits_status(message))
         status.error_details = bytes_to_proto(message->stack);
     uint8_t shortened[WIRE_STATUS_MAX];
     status.error_message =
@@ -162,6 +168,9 @@ static size_t append_answer_trailer(const struct wire_message *message, size_t a
     trailer.user_data = bytes_to_proto(message->user_data);
     trailer.news = bytes_to_proto(message->news);
     trailer.posted = message->posted;
+    trailer.snapshot_ns = (uint64_t)message->snapshot_time;
+    if (!stack_fits_status(message))
+        trailer.stack = bytes_to_proto(message->stack);
     Pb__Meta meta;
     if (message->meta && (message->type == WIRE_ERROR_STATUS || needs_trailer(message->meta))) {
         meta = meta_to_proto(message->meta);
@@ -179,6 +188,8 @@ static size_t encode_notice(const struct wire_message *message, uint8_t *output,
     notice.posted = message->posted;
     notice.message = bytes_to_proto(message->text);
     notice.stack = bytes_to_proto(message->stack);
+    notice.groups = bytes_to_proto(message->groups);
+    notice.chain = bytes_to_proto(message->chain);
     if (capacity >= NOTICE_HEAD)
         store_le(output, NOTICE_HEAD, message->type);
     return append(&notice.base, NOTICE_HEAD, output, capacity);

@@ -48,12 +48,22 @@ static void report(void *daemon, const struct failure *failure)
     reports_add(((struct daemon *)daemon)->reports, failure, NULL);
 }
 
+static struct bytes answer_ask(void *daemon, struct account *account, struct bytes question,
+                               struct error *error)
+{
+    return local_answer_ask(((struct daemon *)daemon)->local, account, question, error);
+}
+
 static const struct rendezvous_io io = {
     .now = read_clock,
     .wake_at = set_alarm,
     .digest = start_digest,
     .report = report,
     .describe = local_describe_site,
+    .line = site_line,
+    .trace = local_on_traced,
+    .hint = local_on_hint,
+    .ask = answer_ask,
     .free_ranges = local_free_ranges,
     .list = local_list_for_peer,
     .done = local_on_done,

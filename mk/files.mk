@@ -6,7 +6,7 @@ all: $(BUILD)/libtensord-files.so
 $(BUILD)/$(FILES_SONAME): $(call objects,$(call sources,client/files)) $(BUILD)/libcommon.a \
 		$(BUILD)/libtensord.so client/files/libtensord-files.map
 	@echo "LD $@"
-	@$(LINK) -shared -o $@ $(filter %.o %.a,$^) -L$(BUILD) -ltensord -ljansson -lzip -lm \
+	@$(LINK) -shared -o $@ $(filter %.o %.a,$^) -L$(BUILD) -ltensord -ljansson -lprotobuf-c -lzip -lm \
 		$(if $(findstring -fsanitize,$(ALL_CFLAGS)),,-Wl,--no-undefined) \
 		-Wl,-soname,$(FILES_SONAME),--version-script,client/files/libtensord-files.map
 

@@ -3,8 +3,8 @@
 $(BUILD)/tests/bench/priorities: %: %.o $(BUILD)/libclient.a $(BUILD)/libcommon.a
 	@$(LINK) -o $@ $^ $(COMMON_LIBS)
 
-.PHONY: bench-priorities bench-longest-turn bench-upgrade
+.PHONY: bench-priorities bench-longest-turn bench-upgrade bench-tracing
 bench-priorities: $(BUILD)/tests/bench/priorities
 
-bench-priorities bench-longest-turn bench-upgrade: bench-%: tested-programs
+bench-priorities bench-longest-turn bench-upgrade bench-tracing: bench-%: tested-programs
 	@$(PYTHON) tests/bench/$(subst -,_,$*).py --build=$(BUILD) $(BENCH_FLAGS)

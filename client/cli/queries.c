@@ -2,7 +2,8 @@
 #include "client/cli/columns.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
-#include "client/cli/session.h"
+#include "client/cli/survey.h"
+#include "client/cli/wait_chains.h"
 
 static void print_waits(const json_t *waits)
 {
@@ -74,18 +75,30 @@ static bool query(struct session *session, void *state, struct error *error)
         error);
 }
 
+static bool follow_waits(struct session *session, void *state, struct error *error)
+{
+    (void)state;
+    json_t *survey = survey_hosts(session, true, error);
+    if (survey)
+        wait_chains_find(survey);
+    return session_show(session, survey, wait_chains_print, error);
+}
+
 static enum exit_code run_query(const struct invocation *call, struct error *error)
 {
     if (call->arguments[0] && !check_peer(call->arguments[0], error))
         return EXIT_USAGE;
-    return session_run(call, NULL, query, NULL, error);
+    return session_run(call, NULL, flag_is_set(call, &peers_flag) ? follow_waits : query, NULL,
+                       error);
 }
 
 const struct command waits_command = {
     .name = "waits",
     .arguments = "",
     .summary = "Show what waits on what, for how long, and from which line",
-    .flags = FLAGS(&json_flag),
+    .details = "With --peers it follows your processes' waits from host to host, to a deadlock or\n"
+               "to the process that the others are waiting for.\n",
+    .flags = FLAGS(&peers_flag, &timeout_flag, &json_flag),
     .run = run_query,
 };
 

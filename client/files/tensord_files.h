@@ -100,6 +100,32 @@ void tensord_output_abandon(tensord_output *output);
 /* Removes what is unfinished, and frees the output. Accepts NULL. */
 void tensord_output_free(tensord_output *output);
 
+/* ---- Traces ---- */
+
+/* A recording of this user's transfers, by all of its processes. */
+typedef struct tensord_trace tensord_trace;
+
+struct tensord_trace_options {
+    size_t size;
+    const char *const *peers; /* the hosts to record besides this one */
+    size_t peer_count;
+    int64_t duration_ns; /* the longest that it records; default an hour */
+    int64_t timeout_ns;  /* for each answer of a daemon; default 10 s */
+};
+
+/* Fails now if the file cannot be written, or this host's daemon cannot record. A peer that cannot
+ * is left out, with a warning. `client` and the file's `context` must outlive the trace. */
+tensord_status tensord_trace_start(tensord_client *client,
+                                   const struct tensord_trace_options *options,
+                                   const struct tensord_file_options *file, tensord_trace **trace,
+                                   tensord_error **error);
+
+/* Stops it, and writes the timeline in the Trace Event format, which Perfetto opens. */
+tensord_status tensord_trace_finish(tensord_trace *trace, tensord_error **error);
+
+/* Accepts NULL. */
+void tensord_trace_free(tensord_trace *trace);
+
 #ifdef __cplusplus
 }
 #endif

@@ -153,6 +153,9 @@ struct tensord_thread_options {
      * tensord_poll and a timeout of 0. It may make any call. Nothing progresses while it runs. */
     void (*on_events)(void *context);
     void *context;
+    /* May be NULL. Runs on the thread with what the daemon has logged of a receive that has waited
+     * ten seconds: what its timeout would say. The text may quote other people's. */
+    void (*on_hint)(void *context, const char *text);
 };
 
 /* Gives the client its one progress thread, which blocks every signal. Operations and flows then
@@ -367,6 +370,10 @@ enum {
      * another host then shares a write with the next call, or waits 2 ms. In return, such a share
      * counts if the process ends before it has been confirmed or given back. */
     TENSORD_CONFIRM_LAZILY = 1 << 18,
+
+    /* Receive and flows. An older daemon ignores them. */
+    TENSORD_PATIENT = 1 << 19, /* the wait is meant to be long, so nothing is logged of it */
+    TENSORD_TIMED = 1 << 20,   /* one more message gives the snapshot's time, and sharper phases */
 };
 
 /* How the options of every operation begin. */
@@ -529,8 +536,12 @@ tensord_status tensord_receive_at(const char *file, int line, const char *functi
 struct tensord_fail_options {
     TENSORD_COMMON_OPTIONS;
     tensord_status code;
-    const char *message;
+    const char *message; /* beyond 2 KiB it loses its middle */
     int64_t ttl_ns;
+    /* May be NULL. Lines that say what led to it, which end the readers' reports; for a failure
+     * that is passed on, tensord_error_report of the one before. Lines that are indented by six
+     * spaces count as source text. Beyond 32 KiB it loses its middle. */
+    const char *origin;
 };
 
 /* Answers present and future readers of a key with a status and this call's stack. With
@@ -582,8 +593,9 @@ struct tensord_query_options {
     const char *topic;
     const char *argument;
     int64_t timeout_ns;
-    const char
-        *peer; /* for "list": whose table, as far as this user may read it; default "local" */
+    /* For "list": whose table, as far as this user may read it; default "local". So too for
+     * "own_waits", which is "waits" for this user alone, with the host's name and its peers. */
+    const char *peer;
 };
 
 /* The result has JSON text. */
@@ -671,6 +683,16 @@ struct tensord_tensor {
     uint64_t offset; /* in a group: where it is in the published bytes; tied tensors share one */
 };
 
+/* Where a transfer's time went. The phases of a flow's requests overlap: it has the longest of each
+ * wait, the sum of the copies, and the rest on the wire. */
+struct tensord_timing {
+    int64_t snapshot_ns; /* the publisher's copy; a receive is sure of it only if TENSORD_TIMED */
+    int64_t publish_wait_ns; /* with the wait for a link, and one round trip */
+    int64_t buffer_wait_ns;  /* for a buffer, a registration or its turn to arrive */
+    int64_t wire_ns;         /* with the checksum */
+    int64_t copy_ns;         /* out of shared memory */
+};
+
 struct tensord_result {
     const struct tensord_tensor *tensor; /* dtype, dims and bytes are the whole tensor's */
     uint64_t received;                   /* bytes */
@@ -690,6 +712,8 @@ struct tensord_result {
     const char *run;      /* of shards; otherwise NULL */
     uint32_t ranks;       /* that the run has; 0 if these are no shards */
     uint32_t ranks_found; /* fewer only for TENSORD_STAT, or if replicas stood in for the rest */
+
+    struct tensord_timing timing;
 };
 
 /* Whether `op` is known to have ended. This does no I/O: tensord_wait does. */

@@ -136,10 +136,9 @@ static json_t *module_path_json(const struct debug_table *table, const struct ta
 static void add_frame(void *argument, struct place place)
 {
     json_t **frames = argument;
-    json_t *item = json_pack("{so sI so so}", "file", json_of_bytes(place.file), "line",
-                             (json_int_t)place_line(&place), "function",
-                             json_of_bytes(place.function), "text",
-                             json_of_bytes(range_text(place.site)));
+    json_t *item = json_pack(
+        "{so sI so so}", "file", json_of_bytes(place.file), "line", (json_int_t)place_line(&place),
+        "function", json_of_bytes(place.function), "text", json_of_bytes(range_text(place.site)));
     if (json_array_append_new(*frames, item) < 0) {
         json_decref(*frames);
         *frames = NULL;

@@ -62,7 +62,7 @@ void client_disconnect(struct client *client, const char *how)
     client_leave_queue(client);
     local->services.context->counters.clients--;
     if (client->caller.account)
-        client->caller.account->clients--;
+        account_remove_caller(&client->caller);
 
     int pidfd = client->exited ? event_get_fd(client->exited) : -1;
     struct event **events[] = {&client->readable, &client->writable, &client->flush,
@@ -335,8 +335,8 @@ bool client_open_account(struct client *client)
     struct account *account =
         account_hold(client->local->services.rv, bytes_of_string(client->identity.user));
     client->caller.account = client->stream.account = account;
-    if (account)
-        account->clients += client->is_connected;
+    if (account && client->is_connected)
+        account_add_caller(&client->caller);
     return account != NULL;
 }
 

@@ -13,9 +13,10 @@
 #include <event2/util.h>
 
 #define LOCAL_PROTOCOL_VERSION 1
-#define LOCAL_FEATURES                                                           \
-    (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_PRIORITY | LOCAL_FEATURE_WAIT_FOR_PEER | \
-     LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT | LOCAL_FEATURE_WATCH)
+#define LOCAL_FEATURES                                                                  \
+    (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_PRIORITY | LOCAL_FEATURE_WAIT_FOR_PEER |        \
+     LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT | LOCAL_FEATURE_WATCH | \
+     LOCAL_FEATURE_INSIGHT)
 #define PROCESS_NAME_MAX 127
 
 struct local {
@@ -31,6 +32,8 @@ struct local {
     struct pending_reply *upgrade_request; /* or NULL */
     uint64_t last_client_number;
     struct ordered_set logins; /* by uid */
+
+    LIST_HEAD(, recorder) recorders;
 
     /* turns.c */
     TAILQ_HEAD(client_queue, client) queue;
@@ -163,8 +166,6 @@ struct range_list *client_ranges(struct client *client, Pb__Range *const *ranges
 bool client_add_table(struct client *client, uint64_t id, const Pb__AddTable *add,
                       struct error *error);
 void client_free_tables(struct client *client);
-/* The innermost frame as text, or NULL. The caller frees it. */
-char *site_line(const struct site *site);
 
 /* query_keys.c: the "users" of `status`, as far as this client may see them. */
 json_t *client_describe_users(const struct client *client);

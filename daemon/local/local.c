@@ -1,5 +1,6 @@
 #include "common/pidfd.h"
 #include "daemon/local/listener.h"
+#include "daemon/local/recorder.h"
 #include "daemon/local/region.h"
 
 #include <event2/event.h>
@@ -52,6 +53,7 @@ void local_close_all(struct local *local)
     struct client *next;
     LIST_FOREACH_SAFE (client, &local->clients, link, next)
         client_disconnect(client, "lost its daemon");
+    recorders_free_all(local);
 }
 
 void local_free(struct local *local)

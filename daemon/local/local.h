@@ -45,7 +45,13 @@ void local_on_need_buffer(struct caller *caller, uint64_t tag, const struct tens
                           uint64_t bytes);
 void local_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
                        bool is_snapshot);
-struct bytes local_describe_site(const struct site *site, enum stack_role role, bool leaves_host);
+struct bytes local_describe_site(const struct site *site, enum stack_role role, struct bytes origin,
+                                 enum stack_audience audience);
+char *site_line(const struct site *site);
+void local_on_hint(struct caller *caller, uint64_t tag, const char *text);
+void local_on_traced(struct account *account, const struct traced *event);
+struct bytes local_answer_ask(struct local *local, struct account *account, struct bytes question,
+                              struct error *error);
 char *local_list_for_peer(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
                           struct error *error);
 void local_free_ranges(struct range_list *ranges);

@@ -1,11 +1,15 @@
 /* "status" and "waits", which may have thousands of rows. The loop only copies the facts, and for a
  * long answer a worker turns them into JSON. */
+#include "common/json_members.h"
 #include "daemon/local/queries.h"
+#include "daemon/local/recorder.h"
 #include "daemon/rendezvous/inspect.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #define WAITS_SHOWN 1000 /* of each kind */
+#define WAITS_TOLD 200   /* to `waits --peers`, for which the loop makes the JSON itself */
 #define ROWS_ON_THE_LOOP 100
 
 struct activity_row {
@@ -23,6 +27,8 @@ struct activity_row {
     bool is_wait;
     struct listed_wait wait;
     const char *line;
+    const char *suspect; /* or NULL */
+    uint32_t suspect_pid;
 };
 
 struct activity {
@@ -34,9 +40,17 @@ struct activity {
     struct activity_row **last_row;
     size_t row_count;
     size_t waits[WAIT_PROMISE + 1];
+    size_t most_waits;
     bool lacks_memory;
     struct arena arena;
 };
+
+static void activity_init(struct activity *activity, size_t most_waits)
+{
+    activity->last_row = &activity->rows;
+    activity->most_waits = most_waits;
+    arena_init(&activity->arena, SIZE_MAX);
+}
 
 static struct activity *activity_new(struct client *client, uint64_t id, const Pb__Query *query,
                                      struct error *error)
@@ -47,8 +61,7 @@ static struct activity *activity_new(struct client *client, uint64_t id, const P
         error_no_memory(error);
         return NULL;
     }
-    activity->last_row = &activity->rows;
-    arena_init(&activity->arena, SIZE_MAX);
+    activity_init(activity, WAITS_SHOWN);
     return activity;
 }
 
@@ -94,9 +107,17 @@ static json_t *json_of_wait(const struct activity_row *row)
     if (wait->peer) {
         set(object, "peer", json_of_string(wait->peer));
         set(object, "phase", json_string(wait->phase));
+        set(object, "peer_boot", json_sprintf("%016" PRIx64, wait->peer_boot));
+        set(object, "id", json_integer((json_int_t)(wait->id & INT64_MAX)));
     }
-    if (wait->kind == WAIT_RECEIVE)
+    if (wait->kind == WAIT_RECEIVE) {
         set(object, "deadline_s", json_of_seconds(wait->time_left));
+        set(object, "blocking", json_boolean(wait->is_blocking));
+    }
+    if (row->suspect)
+        set(object, "producer",
+            json_pack("{so sI}", "process", json_of_string(row->suspect), "pid",
+                      (json_int_t)row->suspect_pid));
     if (row->process)
         set(object, "line", json_of_string(row->line));
     return object;
@@ -176,12 +197,16 @@ bool query_status(struct client *client, const struct call *call, const Pb__Quer
 static bool add_wait(void *argument, const struct listed_wait *item)
 {
     struct activity *activity = argument;
-    if (activity->waits[item->kind] == WAITS_SHOWN)
+    if (activity->waits[item->kind] == activity->most_waits)
         return false;
     activity->waits[item->kind]++;
     char *line = item->site ? site_line(item->site) : NULL;
     struct activity_row row = {.is_wait = true, .wait = *item, .line = copy_string(activity, line)};
     free(line);
+    if (item->suspect) {
+        row.suspect = copy_string(activity, item->suspect->process);
+        row.suspect_pid = item->suspect->pid;
+    }
     row.wait.key.space = copy_bytes(activity, item->key.space);
     row.wait.key.name = copy_bytes(activity, item->key.name);
     row.wait.peer = copy_string(activity, item->peer);
@@ -189,20 +214,66 @@ static bool add_wait(void *argument, const struct listed_wait *item)
     return true;
 }
 
+/* One user's, or for NULL everyone's. Returns the answer, with empty lists for the rows. */
+static json_t *collect_waits(struct activity *activity, struct local *local,
+                             struct account *account)
+{
+    struct rendezvous *rv = local->services.rv;
+    uint64_t omitted = 0;
+    struct client *other;
+    LIST_FOREACH (other, &local->clients, link)
+        if (other->has_greeted && (!account || other->caller.account == account))
+            omitted += rendezvous_visit_caller(rv, &other->caller, add_wait, activity);
+    omitted += rendezvous_visit_serves(rv, account, add_wait, activity);
+    return json_pack("{s[] s[] s[] sI}", "receives", "parked", "promises", "omitted",
+                     (json_int_t)omitted);
+}
+
 bool query_waits(struct client *client, const struct call *call, const Pb__Query *query,
                  struct error *error)
 {
     struct activity *activity = activity_new(client, call->tag, query, error);
-    if (!activity)
-        return false;
-    struct rendezvous *rv = client->local->services.rv;
-    uint64_t omitted = 0;
-    struct client *other;
-    LIST_FOREACH (other, &client->local->clients, link)
-        if (may_see(client, other))
-            omitted += rendezvous_visit_caller(rv, &other->caller, add_wait, activity);
-    omitted += rendezvous_visit_serves(rv, client->is_operator ? NULL : client->caller.account,
-                                       add_wait, activity);
-    return answer_with(activity, json_pack("{s[] s[] s[] sI}", "receives", "parked", "promises",
-                                           "omitted", (json_int_t)omitted));
+    return activity &&
+           answer_with(activity,
+                       collect_waits(activity, client->local,
+                                     client->is_operator ? NULL : client->caller.account));
+}
+
+/* With what the asker needs to go on to the next host. */
+static struct bytes tell_waits(struct local *local, struct account *account, struct error *error)
+{
+    struct activity activity = {0};
+    activity_init(&activity, WAITS_TOLD);
+    json_t *answer = activity.answer = collect_waits(&activity, local, account);
+    json_t *status = local->services.status(local->services.daemon);
+    json_t *addresses = json_object();
+    size_t i;
+    json_t *peer;
+    json_array_foreach (json_object_get(status, "peers"), i, peer)
+        json_object_set(addresses, member_text(peer, "boot"), json_object_get(peer, "address"));
+    set(answer, "addresses", addresses);
+    json_object_set(answer, "host", json_object_get(status, "name"));
+    json_object_set(answer, "boot", json_object_get(status, "boot"));
+    json_decref(status);
+    render(&activity.job);
+    if (!activity.text)
+        error_no_memory(error);
+    return bytes_of_string(activity.text);
+}
+
+struct bytes local_answer_ask(struct local *local, struct account *account, struct bytes question,
+                              struct error *error)
+{
+    struct arena arena;
+    arena_init(&arena, 0);
+    const Pb__Ask *ask = pb__ask__unpack(&arena.allocator, question.size, question.data);
+    if (local->is_stopping)
+        error_set(error, STATUS_UNAVAILABLE, "the daemon is stopping");
+    else if (!ask || (unsigned)ask->topic > PB__ASK__TOPIC__TRACE_TAKE)
+        error_set(error, STATUS_UNIMPLEMENTED,
+                  "the daemon does not know this question: upgrade it");
+    else
+        return ask->topic == PB__ASK__TOPIC__WAITS ? tell_waits(local, account, error)
+                                                   : recorder_answer(local, account, ask, error);
+    return (struct bytes){0};
 }

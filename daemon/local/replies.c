@@ -1,6 +1,7 @@
 /* Turns outcomes into the events that clients read. */
 #include "common/proto_convert.h"
 #include "daemon/local/client.h"
+#include "daemon/report/log.h"
 #include "daemon/report/reports.h"
 
 #include <stdlib.h>
@@ -78,8 +79,8 @@ void client_reply_over_limit(struct client *client, const struct call *call, con
 {
     const char *host = client_context(client)->settings->name;
     struct bytes user = bytes_of_string(client->caller.user);
-    struct bytes stack =
-        local_describe_site(&call->site, is_reader ? ROLE_REQUESTED : ROLE_FAILED, false);
+    struct bytes stack = local_describe_site(&call->site, is_reader ? ROLE_REQUESTED : ROLE_FAILED,
+                                             (struct bytes){0}, FOR_THIS_HOST);
     struct failure failure = {
         .status = error->status,
         .message = bytes_of_string(error->message),
@@ -156,10 +157,29 @@ void local_on_done(struct caller *caller, uint64_t tag, const struct outcome *ou
     done.boot = outcome->boot;
     done.counts_at_close = outcome->counts_at_close;
     done.is_evicted = outcome->is_evicted;
+    done.snapshot_ns = (uint64_t)outcome->snapshot_time;
+    if (outcome->phases) {
+        done.publish_wait_ns = (uint64_t)outcome->phases[PHASE_PUBLISH];
+        done.buffer_wait_ns = (uint64_t)outcome->phases[PHASE_BUFFER];
+        done.wire_ns = (uint64_t)outcome->phases[PHASE_WIRE];
+    }
     if (outcome->mapped)
         reply_mapped(client, tag, outcome->mapped, done);
     else
         client_reply_with(client, tag, &done);
+}
+
+void local_on_hint(struct caller *caller, uint64_t tag, const char *text)
+{
+    log_warning("%s", text);
+    Pb__Hint hint = PB__HINT__INIT;
+    hint.text = bytes_to_proto(bytes_of_string(text));
+    Pb__Event event = PB__EVENT__INIT;
+    event.id = tag;
+    event.kind_case = PB__EVENT__KIND_HINT;
+    event.hint = &hint;
+    if (client_of(caller)->features & LOCAL_FEATURE_INSIGHT)
+        client_send(client_of(caller), &event, true);
 }
 
 void local_on_need_buffer(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,

@@ -41,6 +41,7 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .checksum = message->checksum,
         .dies_with_caller = message->dies_with_client,
         .label = {message->tensors, message->member_of, message->ranks, message->run},
+        .snapshot_time = duration_of(message->snapshot_ns),
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
     };
     /* A client that publishes and then receives is woken once, for both answers. */
@@ -72,6 +73,8 @@ static struct receive_request plain_fields_of(const Pb__Receive *message)
         .confirm_lazily = message->confirm_lazily,
         .is_low_priority = message->low_priority,
         .waits_for_peer = message->wait_for_peer,
+        .is_patient = message->patient,
+        .is_timed = message->timed,
         .question = bytes_from_proto(message->question),
     };
 }
@@ -109,7 +112,9 @@ static void offer(struct client *client, const struct call *call, const Pb__Offe
     if (buffer)
         rendezvous_offer(rv, &client->caller, call->tag, buffer);
     else
-        rendezvous_finish(rv, &call->site, call->tag, error.status, bytes_of_string(error.message));
+        rendezvous_finish(
+            rv, &call->site, call->tag,
+            &(struct ending){.status = error.status, .message = bytes_of_string(error.message)});
 }
 
 static bool finish(struct client *client, const struct call *call, const Pb__Finish *message)
@@ -117,8 +122,12 @@ static bool finish(struct client *client, const struct call *call, const Pb__Fin
     if (message->target == 0)
         client_hurry(client);
     rendezvous_finish(client->local->services.rv, &call->site, message->target,
-                      message->code ? status_of_failure(message->code) : STATUS_OK,
-                      bytes_from_proto(message->message));
+                      &(struct ending){
+                          .status = message->code ? status_of_failure(message->code) : STATUS_OK,
+                          .message = bytes_from_proto(message->message),
+                          .origin = bytes_from_proto(message->origin),
+                          .copy_time = duration_of(message->copy_ns),
+                      });
     return true;
 }
 
@@ -128,6 +137,7 @@ static bool fail(struct client *client, const struct call *call, const Pb__Fail 
     struct fail_request request = {
         .status = (enum status)MIN(message->code, STATUS_COUNT),
         .message = bytes_from_proto(message->message),
+        .origin = bytes_from_proto(message->origin),
         .ttl = duration_of(message->ttl_ns),
         .is_abort = message->abort,
     };
@@ -215,6 +225,9 @@ static bool start(struct client *client, const struct call *call, const Pb__Requ
         return client_add_table(client, call->tag, request->add_table, error);
     case PB__REQUEST__OPERATION_QUERY:
         return client_query(client, call, request->query, error);
+    case PB__REQUEST__OPERATION_AWAITING:
+        rendezvous_awaiting(client->local->services.rv, &client->caller, request->awaiting->target);
+        return true;
     default:
         return error_set(error, STATUS_UNIMPLEMENTED,
                          "the daemon does not know this request: upgrade the daemon");

@@ -204,7 +204,7 @@ static bool restore_connection(struct local_restoration *restoration,
     if (saved->pidfd >= 0)
         client_watch_process(client, saved->pidfd);
     if (client->caller.account)
-        client->caller.account->clients++;
+        account_add_caller(&client->caller);
     else
         client_start_lookup(client);
     client_hurry(client);

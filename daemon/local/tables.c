@@ -174,7 +174,10 @@ static const struct debug_ticket *ticket_of(const struct site *site)
     return table ? table->ticket : NULL;
 }
 
-struct bytes local_describe_site(const struct site *site, enum stack_role role, bool leaves_host)
+#define OLD_STACK_BUDGET 3000
+
+struct bytes local_describe_site(const struct site *site, enum stack_role role, struct bytes origin,
+                                 enum stack_audience audience)
 {
     const struct settings *settings = client_context(client_of(site->caller))->settings;
     return debug_stack_encode(&(struct stack_request){
@@ -185,8 +188,9 @@ struct bytes local_describe_site(const struct site *site, enum stack_role role, 
         .process = site->caller->process,
         .pid = site->caller->pid,
         .user = site->caller->user,
-        .with_source = !leaves_host || settings->share_source,
-        .budget = STACK_BUDGET,
+        .with_source = audience == FOR_THIS_HOST || settings->share_source,
+        .budget = audience == FOR_OLD_PEER ? OLD_STACK_BUDGET : SIZE_MAX,
+        .origin = audience == FOR_OLD_PEER ? (struct bytes){0} : origin,
     });
 }
 

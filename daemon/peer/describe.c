@@ -3,6 +3,8 @@
 #include "common/json.h"
 #include "daemon/peer/internal.h"
 
+#include <inttypes.h>
+
 struct listing {
     json_t *entries;
     const char *likely_transport; /* for a peer that has had no link yet */
@@ -39,7 +41,7 @@ static void add_entry(struct listing *listing, const char *name, const char *add
         link && link->terms.uses_rdma ? rdma_channel_rails(link->channel) : json_array();
     json_array_append_new(
         listing->entries,
-        json_pack("{s:o, s:o, s:s, s:s, s:b, s:o, s:o, s:o, s:I, s:I, s:o, s:o}", "name",
+        json_pack("{s:o, s:o, s:s, s:s, s:b, s:o, s:o, s:o, s:I, s:I, s:o, s:o, s:o}", "name",
                   json_of_string(name), "address", json_of_string(address), "state",
                   state_of(route, peer, error), "transport",
                   has_travelled ? known->last_transport : listing->likely_transport, "encrypted",
@@ -48,7 +50,8 @@ static void add_entry(struct listing *listing, const char *name, const char *add
                   rails, "sent_bytes", (json_int_t)known->sent_bytes, "received_bytes",
                   (json_int_t)known->received_bytes, "release",
                   json_of_string(peer ? peer->hello.release : NULL), "features",
-                  feature_names(known->hello.features)));
+                  feature_names(known->hello.features), "boot",
+                  peer ? json_sprintf("%016" PRIx64, peer->hello.boot) : json_null()));
     if (peer)
         peer->is_listed = true;
 }

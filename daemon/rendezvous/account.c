@@ -22,6 +22,18 @@ static struct bytes copy_behind(void *end_of_struct, struct bytes text)
     return (struct bytes){end_of_struct, text.size};
 }
 
+void account_add_caller(struct caller *caller)
+{
+    caller->account->clients++;
+    ordered_insert(&caller->account->callers, &caller->in_account, 0, caller->number);
+}
+
+void account_remove_caller(struct caller *caller)
+{
+    caller->account->clients--;
+    ordered_remove(&caller->account->callers, &caller->in_account);
+}
+
 struct account *account_find(struct rendezvous *rv, struct bytes name)
 {
     struct account *account = account_at_or_after(rv, name);

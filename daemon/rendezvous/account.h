@@ -6,6 +6,8 @@
 
 #include <bsd/sys/queue.h>
 
+struct caller;
+struct recorder;
 struct rendezvous;
 
 /* One user's part of one namespace. It lasts while the user has anything there. */
@@ -42,6 +44,11 @@ struct account {
     uint64_t debug_table_bytes;
     struct ordered_set debug_tables; /* kept by daemon/local */
 
+    struct recorder *recorders; /* kept by daemon/local; NULL unless the user is tracing */
+    struct ordered_set callers; /* the connected ones, by number */
+    int64_t inquiries_since;
+    unsigned inquiries;
+
     uint64_t clients;
     uint64_t tensors;
     uint64_t tensor_bytes;
@@ -67,6 +74,10 @@ static inline struct account *account_ref(struct account *account)
     account->references++;
     return account;
 }
+
+/* For the time that it is connected. */
+void account_add_caller(struct caller *caller);
+void account_remove_caller(struct caller *caller);
 
 /* In the order of their names. Each gives NULL if there is none. */
 struct account *account_find(struct rendezvous *rv, struct bytes name);

@@ -66,6 +66,7 @@ static void send_update(struct serve *serve, bool content_follows)
         .checksum = serve->has_digest ? serve->digest.value : 0,
         .publication = publication->number,
         .user_data = publication->user_data,
+        .snapshot_time = publication->snapshot_time,
     };
     serve->rv->counters->meta_data_updates_sent++;
     peer_send(serve->peer, &message, false);
@@ -102,6 +103,8 @@ static bool start_write(struct serve *serve, struct error *error)
     serve->target.scatter = (struct bytes){0};
     if (!serve->peer->io->write(serve->peer->link, outbound, error))
         return false;
+    if (!serve->has_written && serve->account->recorders)
+        serve->writing_since = now(serve->rv);
     serve->work = SERVE_WRITING;
     serve->has_written = true;
     serve->rv->counters->content_writes += serve->part_start == 0;
@@ -153,7 +156,7 @@ void serve_send_error(struct serve *serve)
         .meta = serve->publication ? &serve->publication->meta : NULL,
         .code = (int32_t)cause->status,
         .text = bytes_of_string(cause->message),
-        .stack = site_describe(serve->rv, &cause->site, cause->role, serve->peer),
+        .stack = site_describe(serve->rv, &cause->site, cause->role, cause->origin, serve->peer),
         .posted = serve_posted(serve),
     };
     serve->owes_answer = false;
@@ -161,6 +164,22 @@ void serve_send_error(struct serve *serve)
     serve->rv->counters->error_statuses_sent++;
     peer_send(serve->peer, &message, false);
     bytes_free(&message.stack);
+}
+
+static void trace(const struct serve *serve)
+{
+    struct rendezvous *rv = serve->rv;
+    if (serve->account->recorders && serve->writing_since && !peer_is_self(serve->peer))
+        rv->io->trace(serve->account, &(struct traced){
+                                          .kind = TRACED_SEND,
+                                          .key = name_key(serve->name, serve->step),
+                                          .start = serve->writing_since,
+                                          .bytes = serve->part_end,
+                                          .peer = serve->peer->name,
+                                          .transport = serve->peer->transport,
+                                          .peer_boot = serve->peer->boot,
+                                          .phases[PHASE_WIRE] = now(rv) - serve->writing_since,
+                                      });
 }
 
 void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
@@ -174,7 +193,9 @@ void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
         return;
     }
     /* The reader has or will have every byte, so nothing that happens now can fail it. */
-    if (serve->state == SERVE_MATCHED && serve->part_end == serve_content_bytes(serve))
+    if (serve->state == SERVE_MATCHED && serve->part_end == serve_content_bytes(serve)) {
         serve->owes_error = false;
+        trace(serve);
+    }
     serve_advance(serve);
 }

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 
 #define ACCOUNT_MAX (2 * KIB)
-#define STACK_MAX (8 * KIB)
+#define STACK_MAX (64 * KIB)
 
 static void compare_checksum(struct receive *receive)
 {
@@ -68,7 +68,10 @@ static void complete_if_whole(struct receive *receive)
 struct inbound *rendezvous_find_inbound(struct rv_peer *peer, uint32_t index)
 {
     struct receive *receive = receive_find_by_index(peer, index);
-    return receive && receive->attempt.is_open ? &receive->inbound : NULL;
+    if (!receive || !receive->attempt.is_open)
+        return NULL;
+    receive_enter(receive, PHASE_WIRE);
+    return &receive->inbound;
 }
 
 void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes)
@@ -83,6 +86,8 @@ void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes)
         return;
     }
     receive->attempt.has_content = true;
+    receive_enter(receive, PHASE_WIRE);
+    peer->inquired_at = 0;
     receive->attempt.arrived += bytes;
     admission_on_content(receive, missing_from_part(receive) == 0);
     if (receive->state == RECEIVE_ENDING) {
@@ -109,6 +114,8 @@ static void take_details(struct receive *receive, const struct wire_message *mes
     receive->publication = message->publication;
     receive->has_checksum = message->has_checksum;
     receive->checksum = message->checksum;
+    receive->snapshot_time = message->snapshot_time;
+    receive_enter(receive, message->content_follows ? PHASE_WIRE : PHASE_BUFFER);
     bytes_free(&receive->user_data);
     receive->user_data = bytes_copy(message->user_data);
     memcpy(&receive->meta, message->meta, tensor_meta_size(message->meta));
@@ -204,6 +211,7 @@ void receive_on_settled(struct rv_peer *peer, const struct wire_message *message
     if (!receive || receive->state != RECEIVE_ENDING || receive->attempt.knows_posted)
         return;
     take_final_count(receive, message);
-    receive->sender_account = bytes_copy(utf8_cut(message->text, ACCOUNT_MAX));
+    receive->sender_account =
+        bytes_copy(text_shorten(message->text, ACCOUNT_MAX, (uint8_t[ACCOUNT_MAX]){0}));
     receive_end_if_quiet(receive);
 }

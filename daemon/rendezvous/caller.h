@@ -17,6 +17,8 @@ struct caller {
     /* Where the last event for it ends, in the stream of all its events. Its owner sets this. */
     uint64_t events_end;
 
+    struct ordered_node in_account; /* while it is connected */
+
     /* Kept by rendezvous. */
     struct ordered_set receives;     /* by tag */
     struct ordered_set promises;     /* by tag */
@@ -28,6 +30,9 @@ struct caller {
     const char *how_gone; /* a constant that completes "the process ..." */
     size_t receive_count;
     size_t promise_count;
+    uint64_t awaited_tag; /* the receive for which it has last been blocked, */
+    int64_t awaited_at;   /* and when */
+    bool has_transferred; /* so it is more than somebody's look at the status */
 };
 
 /* A place in a caller's code. Only a failure looks into it. */

@@ -1,6 +1,7 @@
 /* The state that the files of this folder share, with peers, routes and the causes of failures. */
 #pragma once
 
+#include "common/peer_features.h"
 #include "daemon/limits.h"
 #include "daemon/rendezvous/admission.h"
 #include "daemon/rendezvous/link.h"
@@ -73,6 +74,7 @@ struct rv_peer {
     size_t moving;     /* serves and receives whose content is under way */
     bool is_stalled;   /* see admission.c */
     int64_t content_at;
+    int64_t inquired_at; /* not 0: nothing has been heard since an INQUIRY at that time */
 
     /* A lost link or a lapse only starts a new epoch. Each serve and receive catches up when the
      * sweep or an event reaches it. */
@@ -125,6 +127,11 @@ static inline bool peer_is_self(const struct rv_peer *peer)
     return peer->boot == peer->rv->boot;
 }
 
+static inline bool peer_has_insight(const struct rv_peer *peer)
+{
+    return peer_is_self(peer) || (peer->features & PEER_FEATURE_INSIGHT);
+}
+
 static inline bool mode_moves_bytes(enum read_mode mode)
 {
     return mode == MODE_READ || mode == MODE_PEEK;
@@ -138,10 +145,15 @@ static inline bool mode_takes_share(enum read_mode mode)
 /* Such a request is answered with news of the table. It holds nothing, and is no transfer. */
 static inline bool mode_is_question(enum read_mode mode)
 {
-    return mode == MODE_WATCH || mode == MODE_LIST;
+    return mode == MODE_WATCH || mode == MODE_LIST || mode == MODE_ASK;
 }
 
-/* Whether a request's failure is only an answer that its reader may act on, and gets no report. */
+static inline bool mode_takes_prefix(enum read_mode mode)
+{
+    return mode == MODE_LIST || mode == MODE_ASK;
+}
+
+/* Whether a request's failure is only an answer that its reader may act on, and is not logged. */
 static inline bool is_plain_no(const struct read_options *options, enum status status,
                                const char *message)
 {
@@ -162,18 +174,25 @@ struct cause {
     enum stack_role role;
     struct site site; /* its caller may be NULL */
     const char *message;
+    struct bytes origin; /* as tensord_fail_options has it */
+    size_t charged;
 };
 
 /* These cannot fail: without memory, the cause is the right status and a stock message. */
 struct cause *cause_new(enum status status, const struct site *site, enum stack_role role,
                         struct bytes message);
+/* A caller's own. Without room in its bookkeeping, it has no origin. */
+struct cause *cause_of_caller(const struct site *site, enum status status, struct bytes message,
+                              struct bytes origin);
 struct cause *cause_of_error(const struct error *error);
 struct cause *cause_ref(struct cause *cause);
 void cause_unref(struct cause *cause); /* accepts NULL */
 
 /* The encoded stack of a site that may have no caller. The caller frees it. */
 struct bytes site_describe(struct rendezvous *rv, const struct site *site, enum stack_role role,
-                           const struct rv_peer *for_peer);
+                           struct bytes origin, const struct rv_peer *for_peer);
+
+#define NO_ORIGIN ((struct bytes){0})
 
 /* A copy that the caller frees. Empty without memory. */
 struct bytes bytes_copy(struct bytes original);

@@ -1,5 +1,6 @@
 /* Says why a key cannot be served, for a reader that gives up on it. */
 #include "common/text.h"
+#include "daemon/rendezvous/access.h"
 #include "daemon/rendezvous/removal.h"
 #include "daemon/rendezvous/serve.h"
 
@@ -11,6 +12,7 @@
 /* Searching many names for a misspelling takes a millisecond, so frequent failures search few. */
 #define WIDE_SEARCH_NAMES 2048
 #define NARROW_SEARCH_NAMES 8
+#define WIDE_SEARCH_SPACES 256
 #define WIDE_SEARCH_INTERVAL (20 * MILLISECOND)
 
 PRINTF_LIKE(2) static void say(struct diagnosis *diagnosis, const char *format, ...)
@@ -73,11 +75,36 @@ static bool was_ever_published(const struct name *name)
     return name->publication_count || !ordered_is_empty(&name->records);
 }
 
-static const struct name *find_close_name(struct rendezvous *rv, struct name *wanted, int64_t time)
+static bool may_search_widely(struct rendezvous *rv)
 {
+    int64_t time = now(rv);
     bool is_wide = !rv->last_wide_search || time - rv->last_wide_search >= WIDE_SEARCH_INTERVAL;
     if (is_wide)
         rv->last_wide_search = time;
+    return is_wide;
+}
+
+/* The same name in another namespace that the reader may read. */
+static const struct name *find_elsewhere(const struct serve *serve, struct bytes groups, int most)
+{
+    struct rendezvous *rv = serve->rv;
+    struct name *first = name_at_or_after(rv, &(struct tensor_key){0});
+    for (; first && most-- > 0;
+         /* No name of UTF-8 comes after this one. */
+         first =
+             name_at_or_after(rv, &(struct tensor_key){first->space, bytes_of_string("\xFF"), 0})) {
+        struct tensor_key key = {first->space, serve->name->text, 0};
+        const struct name *name = name_find(rv, &key);
+        struct error denial;
+        if (name && name->publication_count &&
+            key_admit(rv->settings, &key, false, serve->account->name, groups, &denial))
+            return name;
+    }
+    return NULL;
+}
+
+static const struct name *find_close_name(struct name *wanted, bool is_wide)
+{
     const struct name *best = NULL;
     unsigned limit = wanted->text.size < 3 ? 0 : wanted->text.size < 6 ? 1 : 2;
     struct name *(*const directions[])(struct name *) = {name_previous, name_next};
@@ -97,27 +124,38 @@ static const struct name *find_close_name(struct rendezvous *rv, struct name *wa
     return best;
 }
 
-static void tell_absence(struct rendezvous *rv, struct name *name, int64_t step, bool newest,
+static void tell_absence(const struct serve *serve, struct bytes groups,
                          struct diagnosis *diagnosis)
 {
+    struct name *name = serve->name;
+    int64_t step = serve->step;
     if (was_ever_published(name)) {
         say(diagnosis,
-            newest ? "no step at or after %" PRId64 " is free to read"
-                   : "step %" PRId64 " was never published",
+            serve->options.newest ? "no step at or after %" PRId64 " is free to read"
+                                  : "step %" PRId64 " was never published",
             step);
         tell_steps(&name->publications, step, "it is published for other steps:", diagnosis);
         tell_steps(&name->records, step, "it was published for steps that are gone:", diagnosis);
         return;
     }
     say(diagnosis, "it was never published");
-    const struct name *close = find_close_name(rv, name, now(rv));
+    bool is_wide = may_search_widely(serve->rv);
+    const struct name *elsewhere =
+        find_elsewhere(serve, groups, is_wide ? WIDE_SEARCH_SPACES : NARROW_SEARCH_NAMES);
+    if (elsewhere)
+        say(diagnosis, " in this namespace, but is in \"%.*s\"", BYTES_FORMAT(elsewhere->space));
+    const struct name *close = find_close_name(name, is_wide);
     if (close)
         say(diagnosis, "; did you mean \"%.*s\"?", BYTES_FORMAT(close->text));
 }
 
-void diagnose(struct rendezvous *rv, struct name *name, int64_t step, bool newest,
-              struct diagnosis *diagnosis)
+void diagnose(const struct serve *serve, struct bytes groups, struct diagnosis *diagnosis)
 {
+    struct rendezvous *rv = serve->rv;
+    struct name *name = serve->name;
+    int64_t step = serve->step;
+    bool newest = serve->options.newest;
+    diagnosis->origin = NO_ORIGIN;
     diagnosis->account.message[0] = '\0';
     diagnosis->site = NULL;
     diagnosis->role = ROLE_PUBLISHED;
@@ -140,6 +178,6 @@ void diagnose(struct rendezvous *rv, struct name *name, int64_t step, bool newes
         diagnosis->site = &promise->site;
         diagnosis->role = ROLE_PROMISED;
     } else {
-        tell_absence(rv, name, step, newest, diagnosis);
+        tell_absence(serve, groups, diagnosis);
     }
 }

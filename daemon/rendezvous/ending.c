@@ -2,9 +2,8 @@
  * posted and those have arrived, or else until the link is gone. */
 #include "common/dtype.h"
 #include "common/text.h"
-#include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/route.h"
-#include "daemon/rendezvous/serve.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -17,7 +16,10 @@ static void count(struct receive *receive, enum status status)
         return;
     counters->cache_misses += receive->attempt.is_matched;
     counters->cache_hits += !receive->attempt.is_matched;
-    int64_t took = now(receive->rv) - receive->since;
+    int64_t took = receive->phase_since - receive->since;
+    counters->publish_wait_microseconds += (uint64_t)receive->phases[PHASE_PUBLISH] / MICROSECOND;
+    counters->buffer_wait_microseconds += (uint64_t)receive->phases[PHASE_BUFFER] / MICROSECOND;
+    counters->wire_microseconds += (uint64_t)receive->phases[PHASE_WIRE] / MICROSECOND;
     size_t bucket = 0;
     for (int64_t bound = LATENCY_FIRST_BOUND; took > bound && bucket < LATENCY_BUCKETS - 1;
          bound *= 4)
@@ -28,6 +30,7 @@ static void count(struct receive *receive, enum status status)
 
 static void tell_caller(struct receive *receive, const struct outcome *outcome)
 {
+    receive_enter(receive, PHASE_COUNT);
     count(receive, outcome->failure ? outcome->failure->status : STATUS_OK);
     timer_clear(receive->rv, &receive->timer);
     admission_leave(receive);
@@ -36,8 +39,28 @@ static void tell_caller(struct receive *receive, const struct outcome *outcome)
     receive->rv->io->done(receive->site.caller, receive_tag(receive), outcome);
 }
 
+static void trace(const struct receive *receive)
+{
+    struct traced event = {
+        .kind = TRACED_RECEIVE,
+        .site = &receive->site,
+        .key = {receive->key.space, receive->key.name, receive->step},
+        .start = receive->since,
+        .bytes = receive->attempt.arrived,
+        .peer = receive->peer ? receive->peer->name : NULL,
+        .transport = receive->peer ? receive->peer->transport : NULL,
+        .peer_boot = receive->asked_boot,
+        .status = receive->cause ? receive->cause->status : STATUS_OK,
+        .copy_time = receive->copy_time,
+    };
+    memcpy(event.phases, receive->phases, sizeof(event.phases));
+    receive->rv->io->trace(receive->site.caller->account, &event);
+}
+
 void receive_retire(struct receive *receive)
 {
+    if (receive->site.caller->account->recorders && !mode_takes_prefix(receive->options.mode))
+        trace(receive);
     if (receive->state == RECEIVE_TOLD)
         ordered_remove(&receive->site.caller->unwritten, &receive->in_unwritten);
     receive->state = RECEIVE_OVER;
@@ -82,6 +105,8 @@ void receive_succeed(struct receive *receive)
         mode == MODE_READ && receive->peer && receive_settles_lazily(receive);
     struct outcome outcome = {
         .counts_at_close = receive->counts_at_close,
+        .phases = receive->phases,
+        .snapshot_time = receive->snapshot_time,
         .meta = &receive->meta,
         .bytes = mode_moves_bytes(mode) ? receive->bytes : 0,
         .step = receive->step,
@@ -173,7 +198,7 @@ static struct failure failure_of(struct receive *receive)
         .reader = bytes_of_string(receive->site.caller->user),
         .reader_stack = mode_is_question(receive->options.mode)
                             ? (struct bytes){0}
-                            : site_describe(rv, &receive->site, ROLE_REQUESTED, NULL),
+                            : site_describe(rv, &receive->site, ROLE_REQUESTED, NO_ORIGIN, NULL),
         .producer_stack = receive->sender_stack,
     };
 }
@@ -181,7 +206,10 @@ static struct failure failure_of(struct receive *receive)
 static void end_in_failure(struct receive *receive)
 {
     struct failure failure = failure_of(receive);
-    bool deserves_report = !is_plain_no(&receive->options, failure.status, receive->cause->message);
+    failure.is_plain_answer =
+        is_plain_no(&receive->options, failure.status, receive->cause->message);
+    /* Flows poll with the other modes, and would pay for a report that nobody reads. */
+    bool deserves_report = !failure.is_plain_answer || mode_moves_bytes(receive->options.mode);
     tell_caller(receive,
                 &(struct outcome){.failure = &failure, .deserves_report = deserves_report});
     bytes_free(&failure.reader_stack);
@@ -197,6 +225,25 @@ void receive_end_if_quiet(struct receive *receive)
         end_in_failure(receive);
 }
 
+static struct cause *cause_of_timeout(const struct receive *receive, const char *phase)
+{
+    struct error findings;
+    struct error text;
+    inquiry_own_findings(receive, &findings);
+    error_set(&text, STATUS_DEADLINE_EXCEEDED, "timed out after %s, %s%s",
+              text_of_duration(receive->deadline - receive->since).text, phase, findings.message);
+    return cause_of_error(&text);
+}
+
+static void blame_silence(struct receive *receive)
+{
+    receive->failed_phase = PHASE_SILENT;
+    if (receive->cause->status != STATUS_DEADLINE_EXCEEDED || receive->was_failed_by_sender)
+        return;
+    cause_unref(receive->cause);
+    receive->cause = cause_of_timeout(receive, PHASE_SILENT);
+}
+
 static void on_grace_over(struct rendezvous *rv, struct timer *timer)
 {
     struct receive *receive = CONTAINER_OF(timer, struct receive, timer);
@@ -207,8 +254,10 @@ static void on_grace_over(struct rendezvous *rv, struct timer *timer)
     struct error silence;
     error_set(&silence, STATUS_UNAVAILABLE, "it did not answer a cancel within %s",
               text_of_duration(rv->settings->timeouts.grace).text);
-    if (!receive->attempt.knows_posted)
+    if (!receive->attempt.knows_posted) {
         receive->sender_account = bytes_copy(bytes_of_string(silence.message));
+        blame_silence(receive);
+    }
     if (receive->attempt.is_open)
         peer_reset(receive->peer, silence.status, "%s", silence.message);
     else
@@ -248,13 +297,12 @@ void receive_on_deadline(struct rendezvous *rv, struct timer *timer)
     struct receive *receive = CONTAINER_OF(timer, struct receive, timer);
     receive_catch_up(receive);
     const struct rv_route *route = receive->route;
-    struct short_text timeout = text_of_duration(timer_time(timer) - receive->since);
+    struct short_text timeout = text_of_duration(receive->deadline - receive->since);
     if (receive->state == RECEIVE_UNSENT && !receive->attempt.has_asked && route->trouble)
         receive_fail_with(receive, STATUS_UNAVAILABLE, "no link to %s within %s: %s", route->name,
                           timeout.text, route->trouble->message);
     else
-        receive_fail_with(receive, STATUS_DEADLINE_EXCEEDED, "timed out after %s, %s", timeout.text,
-                          receive_phase(receive));
+        receive_fail(receive, cause_of_timeout(receive, receive_phase(receive)));
 }
 
 void receive_review(struct receive *receive)
@@ -296,18 +344,21 @@ static void finish_receive(struct receive *receive, enum status status, struct b
 }
 
 void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t tag,
-                       enum status status, struct bytes message)
+                       const struct ending *ending)
 {
     struct receive *receive = receive_in_caller(ordered_find(&site->caller->receives, 0, tag));
     if (receive) {
-        finish_receive(receive, status, message);
+        receive->copy_time = ending->copy_time;
+        finish_receive(receive, ending->status, ending->message);
         return;
     }
     struct rule *promise = promise_in_caller(ordered_find(&site->caller->promises, 0, tag));
     if (!promise)
         return;
     struct cause *cause =
-        status == STATUS_OK ? NULL : cause_new(status, site, ROLE_FAILED, message);
+        ending->status == STATUS_OK
+            ? NULL
+            : cause_of_caller(site, ending->status, ending->message, ending->origin);
     promise_end(rv, promise, cause);
     cause_unref(cause);
 }

@@ -1,8 +1,7 @@
 #include "daemon/rendezvous/inspect.h"
 
-#include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/removal.h"
-#include "daemon/rendezvous/serve.h"
 
 /* A page ends at this cost. What is listed costs far more than what is passed over. */
 #define PAGE_COST 4096
@@ -155,9 +154,14 @@ uint64_t rendezvous_visit_caller(struct rendezvous *rv, struct caller *caller, w
             .phase = receive_phase(receive),
             .site = &receive->site,
             .waited = time - receive->since,
-            .time_left = receive->timer.fire ? timer_time(&receive->timer) - time : 0,
+            .time_left = receive->timer.fire
+                             ? MAX(receive->deadline, timer_time(&receive->timer)) - time
+                             : 0,
+            .peer_boot = receive->asked_boot,
+            .id = receive->id,
+            .is_blocking = caller_awaited_receive(rv, caller) == receive,
         };
-        if (!visit(argument, &item))
+        if (!mode_takes_prefix(receive->options.mode) && !visit(argument, &item))
             break;
         left--;
     }
@@ -200,6 +204,9 @@ uint64_t rendezvous_visit_serves(struct rendezvous *rv, const struct account *re
                                      .peer = peer->name,
                                      .phase = serve_phase(serve),
                                      .waited = time - serve->since,
+                                     .peer_boot = peer->boot,
+                                     .id = serve_id(serve),
+                                     .suspect = serve_suspect(serve),
                                  }))
                 return left;
             left--;

@@ -55,6 +55,10 @@ struct listed_wait {
     const struct site *site; /* NULL for a serve */
     int64_t waited;
     int64_t time_left; /* a receive's */
+    uint64_t peer_boot;
+    uint64_t id;                  /* of the receive, which its serve shares */
+    bool is_blocking;             /* a thread does nothing but wait for this receive */
+    const struct caller *suspect; /* who is to publish what this serve wants; or NULL */
 };
 
 typedef bool wait_visitor(void *argument, const struct listed_wait *item);

@@ -1,7 +1,6 @@
 /* Peers and their links. */
-#include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/route.h"
-#include "daemon/rendezvous/serve.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -166,6 +165,7 @@ void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *li
     if (session != peer->session)
         lapse_claims(peer, "the reader's daemon was out of reach for longer than its lease");
     peer->session = session;
+    peer->inquired_at = 0;
     peer->io = io;
     peer->link = link;
     peer->transport = transport;
@@ -197,6 +197,7 @@ void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *mess
     if (peer->is_resetting)
         return;
     admission_on_heard(peer);
+    peer->inquired_at = 0;
     switch (message->type) {
     case WIRE_TENSOR_REQUEST:
     case WIRE_TENSOR_RE_REQUEST:
@@ -217,6 +218,12 @@ void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *mess
         break;
     case WIRE_SETTLE_ACK:
         settles_forget(peer, message->number);
+        break;
+    case WIRE_INQUIRY:
+        inquiry_on_message(peer, message);
+        break;
+    case WIRE_HINT:
+        inquiry_on_hint(peer, message);
         break;
     case WIRE_PING:
     case WIRE_PONG:

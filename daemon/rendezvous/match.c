@@ -130,7 +130,7 @@ static void take(struct serve *serve, struct publication *publication)
 static void fail_as_absent(struct serve *serve, const struct publication *newer)
 {
     struct diagnosis diagnosis;
-    diagnose(serve->rv, serve->name, serve->step, serve->options.newest, &diagnosis);
+    diagnose(serve, (struct bytes){0}, &diagnosis);
     struct error *account = &diagnosis.account;
     if (newer)
         error_set(account, STATUS_NOT_FOUND, "the key has been published again since");

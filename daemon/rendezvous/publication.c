@@ -212,7 +212,8 @@ static void expire(struct rendezvous *rv, struct timer *timer)
         if (is_unread && !publication_is_doomed(publication)) {
             struct failure failure = failure_of(rv, publication, STATUS_DEADLINE_EXCEEDED,
                                                 why.message, "waiting for a reader");
-            failure.producer_stack = site_describe(rv, &publication->site, ROLE_PUBLISHED, NULL);
+            failure.producer_stack =
+                site_describe(rv, &publication->site, ROLE_PUBLISHED, NO_ORIGIN, NULL);
             rv->io->report(rv->host, &failure);
             bytes_free(&failure.producer_stack);
         }
@@ -294,6 +295,20 @@ bool publication_insert(struct publication *publication)
                           0);
 }
 
+static void trace(struct rendezvous *rv, const struct publication *publication)
+{
+    struct account *account = publication->site.caller->account;
+    if (account->recorders)
+        rv->io->trace(account, &(struct traced){
+                                   .kind = TRACED_PUBLISH,
+                                   .site = &publication->site,
+                                   .key = name_key(publication->name, publication->step),
+                                   .start = publication->since - publication->snapshot_time,
+                                   .bytes = publication->meta.bytes,
+                                   .snapshot_time = publication->snapshot_time,
+                               });
+}
+
 static void list(struct rendezvous *rv, struct publication *publication)
 {
     struct name *name = publication->name;
@@ -301,6 +316,9 @@ static void list(struct rendezvous *rv, struct publication *publication)
     publication_insert(publication);
     timer_set(rv, &publication->timer, publication->since + publication->ttl, expire);
     rv->counters->publishes++;
+    trace(rv, publication);
+    publication->base->last_publisher = publication->site.caller->number;
+    publication->site.caller->has_transferred = true;
     serves_wake(rv, name, publication->step, publication);
     bool is_evicted = publication->keep_last && is_below_kept_steps(publication);
     if (!is_evicted)
@@ -459,6 +477,7 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     publication->has_checksum = request->has_checksum;
     publication->checksum = request->checksum;
     publication->ranges = request->ranges;
+    publication->snapshot_time = request->snapshot_time;
     usage_add_tensor(account, usage, request->meta->bytes);
     bookkeeping_add(account, &publication->charged, footprint_of(request));
     return publication;

@@ -1,9 +1,9 @@
 #include "daemon/rendezvous/receive.h"
 
 #include "common/dtype.h"
-#include "common/peer_features.h"
 #include "daemon/rendezvous/access.h"
 #include "daemon/rendezvous/cache.h"
+#include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/route.h"
 
 #include <inttypes.h>
@@ -99,6 +99,7 @@ void receive_free_if_unused(struct receive *receive)
     bytes_free(&receive->user_data);
     bytes_free(&receive->sender_account);
     bytes_free(&receive->sender_stack);
+    bytes_free(&receive->deadlock);
     cause_unref(receive->cause);
     caller_unref(receive->site.caller);
     free(receive);
@@ -113,6 +114,8 @@ const char *receive_phase(const struct receive *receive)
         return "waiting for the reader to confirm";
     if (receive->state == RECEIVE_CHECKED)
         return "verifying the checksum";
+    if (receive->peer && peer_is_silent(receive->peer))
+        return PHASE_SILENT;
     if (receive->state == RECEIVE_UNSENT && attempt->is_matched && !receive->awaits_offer &&
         receive->work == RECEIVE_IDLE && receive->bytes <= receive->buffer->bytes)
         return attempt->has_content ? "receiving the content" : "waiting for its turn to arrive";
@@ -154,6 +157,7 @@ static void send_request(struct receive *receive)
         message.expects_details = attempt->expects_details;
     }
     receive->state = RECEIVE_ASKED;
+    receive_enter(receive, attempt->is_matched ? PHASE_WIRE : PHASE_PUBLISH);
     attempt->has_asked = true;
     receive->asked_boot = receive->peer->boot;
     receive->rv->counters->re_requests_sent += attempt->is_matched;
@@ -179,12 +183,14 @@ void receive_ask_for_part(struct receive *receive, uint64_t bytes)
     receive->inbound.ranges = receive->part ? receive->part : receive->buffer;
     enum exposure exposure =
         bytes ? peer->io->expose(peer->link, &receive->inbound, &error) : EXPOSURE_READY;
-    if (exposure == EXPOSURE_PENDING)
+    if (exposure == EXPOSURE_PENDING) {
         receive->work = RECEIVE_EXPOSING;
-    else if (exposure == EXPOSURE_FAILED)
+        receive_enter(receive, PHASE_BUFFER);
+    } else if (exposure == EXPOSURE_FAILED) {
         receive_fail(receive, cause_of_error(&error));
-    else
+    } else {
         send_request(receive);
+    }
 }
 
 void rendezvous_on_exposed(struct rv_peer *peer, struct inbound *inbound, const struct error *error)
@@ -212,8 +218,8 @@ static void guess_metadata(struct receive *receive)
     cache_find(receive->peer, receive->cache_key, &receive->meta, &had_details);
     if (receive->has_expectation)
         memcpy(&receive->meta, &receive->expected, tensor_meta_size(&receive->expected));
-    receive->attempt.expects_details =
-        had_details || options->newest || options->checksum || options->mode == MODE_PEEK;
+    receive->attempt.expects_details = had_details || receive->is_timed || options->newest ||
+                                       options->checksum || options->mode == MODE_PEEK;
 }
 
 static uint64_t bytes_needed(const struct receive *receive)
@@ -241,10 +247,13 @@ static void ask(struct receive *receive)
         uint64_t admitted = admission_ask(receive);
         if (admitted || !needed)
             receive_ask_for_part(receive, admitted);
+        else
+            receive_enter(receive, PHASE_BUFFER);
     } else if (fits && admission_allows_early(receive, needed)) {
         receive_ask_for_part(receive, needed);
     } else if (!fits && receive->can_allocate && is_worth_allocating(receive)) {
         receive->awaits_offer = true;
+        receive_enter(receive, PHASE_BUFFER);
         receive->rv->io->need_buffer(receive->site.caller, receive_tag(receive), &receive->meta,
                                      needed);
     } else if (receive->attempt.is_matched) {
@@ -280,7 +289,10 @@ static bool choose_peer(struct receive *receive)
     }
     struct error error;
     if (mode_is_question(receive->options.mode) && !peer_is_self(peer) &&
-        !peer_feature_check(peer->features, PEER_FEATURE_WATCH, peer->name, &error)) {
+        !peer_feature_check(peer->features,
+                            receive->options.mode == MODE_ASK ? PEER_FEATURE_INSIGHT
+                                                              : PEER_FEATURE_WATCH,
+                            peer->name, &error)) {
         receive_fail(receive, cause_of_error(&error));
         return false;
     }
@@ -328,7 +340,7 @@ void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag
 static size_t footprint_of(const struct receive_request *request)
 {
     enum read_mode mode = request->options.mode;
-    size_t answer = mode == MODE_LIST ? LISTING_BYTES_MAX : NEWS_BYTES_MAX;
+    size_t answer = mode_takes_prefix(mode) ? LISTING_BYTES_MAX : NEWS_BYTES_MAX;
     return range_list_footprint(request->buffer) + range_list_footprint(request->selection) +
            request->question.size + (mode_is_question(mode) ? answer : 0);
 }
@@ -347,7 +359,7 @@ static bool check_request(struct rendezvous *rv, const struct call *call,
     const struct limit_settings *limits = &rv->settings->limits;
     struct limit_use use = {"receives", limits->receives, rv->counters->receives,
                             account->receives};
-    return tensor_key_check(&call->key, request->options.mode == MODE_LIST, error) &&
+    return tensor_key_check(&call->key, mode_takes_prefix(request->options.mode), error) &&
            share_check(limits, use, error) && route_check_share(request->route, account, error) &&
            bookkeeping_check(account, footprint_of(request), error);
 }
@@ -376,7 +388,10 @@ struct receive *receive_new(struct rendezvous *rv, const struct call *call,
     receive->key = (struct tensor_key){{space, key.space.size}, {name, key.name.size}, key.step};
     receive->cache_key = cache_key(rv, call->site.caller->user, &key);
     receive->rv = rv;
-    receive->since = now(rv);
+    receive->since = receive->phase_since = now(rv);
+    receive->is_patient = request->is_patient || mode_takes_prefix(request->options.mode);
+    receive->is_timed = request->is_timed;
+    caller->has_transferred |= !mode_takes_prefix(request->options.mode);
     receive->site = site_hold(call->site);
     receive->options = request->options;
     receive->required_boot = request->boot;
@@ -417,7 +432,7 @@ bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
         return is_valid ? error_no_memory(error) : false;
     }
     int64_t timeout = request->timeout ? request->timeout : rv->settings->timeouts.receive;
-    timer_set(rv, &receive->timer, receive->since + timeout, receive_on_deadline);
+    receive_set_deadline(receive, receive->since + timeout);
     receive_proceed(receive);
     return true;
 }

@@ -14,6 +14,8 @@ enum receive_state {
     RECEIVE_OVER,
 };
 
+#define PHASE_SILENT "the peer is silent"
+
 enum receive_work {
     RECEIVE_IDLE,
     RECEIVE_EXPOSING,
@@ -48,6 +50,11 @@ struct receive {
     struct permit permit;
     struct timer timer;
     int64_t since;
+    int64_t deadline;
+    enum phase phase;
+    int64_t phase_since;
+    int64_t phases[PHASE_COUNT]; /* before phase_since */
+    int64_t copy_time;
     size_t charged;
 
     struct site site;
@@ -74,6 +81,11 @@ struct receive {
     bool counts_at_close; /* until it succeeds, only the caller's wish */
     bool is_low_priority;
     bool waits_for_peer;
+    bool is_patient;
+    bool is_timed;
+    bool has_inquired; /* for a hint */
+    bool has_hinted;
+    struct bytes deadlock;   /* the cycle that the latest inquiry has found */
     uint64_t bytes;          /* of the content, as far as the metadata is known */
     struct range_list *part; /* the buffer's ranges for one part of that, or NULL */
     struct inbound inbound;
@@ -85,6 +97,7 @@ struct receive {
     struct bytes user_data; /* or the answer to its question */
     bool has_checksum;
     uint64_t checksum;
+    int64_t snapshot_time;
 
     /* How it failed. */
     struct cause *cause;
@@ -134,6 +147,17 @@ struct receive *receive_find_by_index(struct rv_peer *peer, uint32_t index);
 void receive_attach(struct receive *receive, struct rv_peer *peer); /* NULL detaches */
 void receive_free_if_unused(struct receive *receive);
 const char *receive_phase(const struct receive *receive);
+
+/* Counts the time until now in the phase that it was in. */
+static inline void receive_enter(struct receive *receive, enum phase phase)
+{
+    if (receive->phase == phase || receive->phase == PHASE_COUNT)
+        return;
+    int64_t time = now(receive->rv);
+    receive->phases[receive->phase] += time - receive->phase_since;
+    receive->phase = phase;
+    receive->phase_since = time;
+}
 
 /* arrival.c: the sender's answers. */
 void receive_on_update(struct rv_peer *peer, const struct wire_message *message);

@@ -36,7 +36,9 @@ struct outcome {
     uint64_t boot;
     const struct range_list *mapped; /* MODE_MAP: the publisher's own ranges */
     bool counts_at_close;
-    bool is_evicted; /* a publish that its own keep_last drops at once */
+    bool is_evicted;       /* a publish that its own keep_last drops at once */
+    const int64_t *phases; /* a receive's; or NULL */
+    int64_t snapshot_time;
 };
 
 /* A checksum to compute. */
@@ -54,8 +56,40 @@ enum digest_start {
     DIGEST_NO_MEMORY,
 };
 
-/* The most bytes that an encoded stack may have, so that it fits ERROR_STATUS beside a message. */
-#define STACK_BUDGET 3000
+/* Who will read an encoded stack. */
+enum stack_audience {
+    FOR_THIS_HOST,
+    FOR_PEER,
+    FOR_OLD_PEER, /* it must fit ERROR_STATUS beside a message */
+};
+
+/* The reader's daemon counts a receive's time in these. */
+enum phase {
+    PHASE_PUBLISH, /* with the wait for a link */
+    PHASE_BUFFER,  /* or a registration, or its turn to arrive */
+    PHASE_WIRE,
+    PHASE_COUNT,
+};
+
+/* A publish, or one side of a transfer, for a user who is tracing. */
+struct traced {
+    enum {
+        TRACED_PUBLISH = 1,
+        TRACED_RECEIVE,
+        TRACED_SEND
+    } kind; /* as in insight.proto */
+    const struct site *site;
+    struct tensor_key key;
+    int64_t start;
+    uint64_t bytes;
+    const char *peer; /* these two may be NULL */
+    const char *transport;
+    uint64_t peer_boot;
+    enum status status;
+    int64_t snapshot_time;
+    int64_t phases[PHASE_COUNT];
+    int64_t copy_time;
+};
 
 struct rendezvous_io {
     int64_t (*now)(void *host);
@@ -63,7 +97,14 @@ struct rendezvous_io {
     void (*wake_at)(void *host, int64_t time);
     enum digest_start (*digest)(void *host, struct digest *digest);
     /* An encoded stack, which the caller frees. */
-    struct bytes (*describe)(const struct site *site, enum stack_role role, bool leaves_host);
+    struct bytes (*describe)(const struct site *site, enum stack_role role, struct bytes origin,
+                             enum stack_audience audience);
+    /* The innermost frame as text, or NULL. The caller frees it. */
+    char *(*line)(const struct site *site);
+    /* Only for an account that has recorders. */
+    void (*trace)(struct account *account, const struct traced *event);
+    /* Why a receive has waited so long. */
+    void (*hint)(struct caller *caller, uint64_t tag, const char *text);
     /* A failure that no local caller waits for. */
     void (*report)(void *host, const struct failure *failure);
     /* Lets go of a publication's or a receive's ranges, and the memory that they are in. */
@@ -71,6 +112,10 @@ struct rendezvous_io {
     /* The answer to MODE_LIST, which the caller frees. As an exception, it may use inspect.h. */
     char *(*list)(struct rendezvous *rv, const struct tensor_key *prefix, struct bytes page,
                   struct error *error);
+
+    /* The same for MODE_ASK. Its data is NULL on failure. */
+    struct bytes (*ask)(void *host, struct account *account, struct bytes question,
+                        struct error *error);
 
     void (*done)(struct caller *caller, uint64_t tag, const struct outcome *outcome);
     void (*need_buffer)(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
@@ -140,6 +185,7 @@ struct publish_request {
     bool is_snapshot;
     bool dies_with_caller;
     struct label label;
+    int64_t snapshot_time;
 };
 
 /* Takes the ranges. Unless it fails, one `done` comes, perhaps before it returns, and if that is a
@@ -169,6 +215,8 @@ struct receive_request {
     bool confirm_lazily;
     bool is_low_priority;
     bool waits_for_peer;
+    bool is_patient;
+    bool is_timed;
     struct bytes question;
 };
 
@@ -180,10 +228,20 @@ bool rendezvous_receive(struct rendezvous *rv, const struct call *call,
 void rendezvous_offer(struct rendezvous *rv, struct caller *caller, uint64_t tag,
                       struct range_list *buffer);
 
+struct ending {
+    enum status status;
+    struct bytes message;
+    struct bytes origin;
+    int64_t copy_time;
+};
+
 /* Cancels a receive, settles a share that is held, or ends a promise: see Finish in
  * proto/local.proto. Nothing happens if `tag` has already ended. */
 void rendezvous_finish(struct rendezvous *rv, const struct site *site, uint64_t tag,
-                       enum status status, struct bytes message);
+                       const struct ending *ending);
+
+/* A thread of the caller's is blocked until that receive ends. */
+void rendezvous_awaiting(struct rendezvous *rv, struct caller *caller, uint64_t tag);
 
 /* The caller's events up to `position` have left this process. A receive is confirmed to its sender
  * only after that: otherwise a crash could use up a share whose reader was never told. */
@@ -196,6 +254,7 @@ void rendezvous_caller_gone(struct rendezvous *rv, struct caller *caller, const 
 struct fail_request {
     enum status status;
     struct bytes message;
+    struct bytes origin;
     int64_t ttl; /* 0: the default */
     bool is_abort;
 };

@@ -1,7 +1,6 @@
-#include "daemon/rendezvous/receive.h"
+#include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/route.h"
 #include "daemon/rendezvous/saved.h"
-#include "daemon/rendezvous/serve.h"
 
 static bool refuse(struct error *error, const char *what)
 {
@@ -40,10 +39,14 @@ static bool restore_cause(const struct restore_io *io, const Pb__SavedCause *sav
 {
     struct site site;
     *cause = NULL;
-    if (saved && saved->role <= ROLE_PROMISED && restore_site(io, saved->site, &site))
-        *cause = cause_new(status_of_failure(saved->code), &site, (enum stack_role)saved->role,
-                           bytes_from_proto(saved->message));
-    return *cause || !saved;
+    if (!saved || saved->role > ROLE_PROMISED || !restore_site(io, saved->site, &site))
+        return !saved;
+    enum status status = status_of_failure(saved->code);
+    struct bytes message = bytes_from_proto(saved->message);
+    *cause = saved->origin.len && site.caller
+                 ? cause_of_caller(&site, status, message, bytes_from_proto(saved->origin))
+                 : cause_new(status, &site, (enum stack_role)saved->role, message);
+    return true;
 }
 
 static struct range_list *restore_ranges(const struct restore_io *io, Pb__Range *const *saved,
@@ -208,6 +211,7 @@ static bool restore_request(const struct restore_io *io, const Pb__SavedReceive 
         .confirm_later = saved->confirm_later,
         .is_low_priority = saved->is_low_priority,
         .waits_for_peer = saved->waits_for_peer,
+        .is_patient = saved->is_patient,
     };
     if (!restore_options(saved->options, &request->options, &request->selection, error) ||
         (saved->expected && !meta_from_proto(saved->expected, expected, error)))
@@ -246,7 +250,7 @@ static bool restore_receive(struct table_restoration *restoration, const Pb__Sav
 
     if (saved->state == PB__SAVED_RECEIVE__STATE__UNSENT) {
         receive->awaits_offer = saved->awaits_offer;
-        timer_set(rv, &receive->timer, saved->deadline, receive_on_deadline);
+        receive_set_deadline(receive, saved->deadline);
         route_proceed_later(receive->route);
         return true;
     }

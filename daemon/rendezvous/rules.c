@@ -160,7 +160,8 @@ bool rendezvous_fail(struct rendezvous *rv, const struct call *call,
     struct rule *rule = add_rule(rv, call, &key, kind, kind, error);
     if (!rule)
         return false;
-    enforce(rv, rule, cause_new(request->status, &call->site, ROLE_FAILED, request->message),
+    enforce(rv, rule,
+            cause_of_caller(&call->site, request->status, request->message, request->origin),
             request->ttl);
     return true;
 }

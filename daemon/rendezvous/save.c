@@ -47,6 +47,7 @@ static Pb__SavedCause *save_cause(const struct cause *cause, struct cause_messag
     room->cause.code = cause->status;
     room->cause.message = bytes_to_proto(bytes_of_string(cause->message));
     room->cause.role = cause->role;
+    room->cause.origin = bytes_to_proto(cause->origin);
     room->cause.site = &room->site;
     return &room->cause;
 }
@@ -195,7 +196,8 @@ static void save_unsent(struct saver *saver, const struct receive *receive, Pb__
     const struct rv_route *route = receive->route;
     if (!route->peer || !peer_is_self(route->peer))
         saved->route = bytes_to_proto(bytes_of_string(route->name));
-    saved->deadline = timer_time(&receive->timer);
+    saved->deadline = receive->deadline;
+    saved->is_patient = receive->is_patient || receive->has_hinted;
     saved->required_boot = receive->required_boot;
     saved->buffer = save_ranges(saver, receive->buffer, &saved->n_buffer);
     saved->can_allocate = receive->can_allocate;

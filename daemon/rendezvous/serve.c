@@ -54,14 +54,14 @@ static void destroy(struct serve *serve)
 }
 
 static void send_settled(struct rv_peer *peer, uint64_t id, uint64_t posted, const char *account,
-                         const struct site *site, enum stack_role role)
+                         const struct site *site, enum stack_role role, struct bytes origin)
 {
     struct wire_message message = {
         .type = WIRE_SETTLED,
         .number = id,
         .posted = posted,
         .text = bytes_of_string(account),
-        .stack = site_describe(peer->rv, site, role, peer),
+        .stack = site_describe(peer->rv, site, role, origin, peer),
     };
     peer_send(peer, &message, false);
     bytes_free(&message.stack);
@@ -80,7 +80,8 @@ void serve_advance(struct serve *serve)
     } else if (serve->state == SERVE_SETTLED) {
         if (serve->owes_settled)
             send_settled(serve->peer, serve_id(serve), serve_posted(serve),
-                         "it was sending the content", &serve->publication->site, ROLE_PUBLISHED);
+                         "it was sending the content", &serve->publication->site, ROLE_PUBLISHED,
+                         NO_ORIGIN);
         destroy(serve);
     }
 }
@@ -158,7 +159,7 @@ static bool take_key(struct serve *serve, const struct wire_message *message, st
 {
     struct rendezvous *rv = serve->rv;
     struct tensor_key key = message->key;
-    bool is_admitted = key_admit(rv->settings, &key, serve->options.mode == MODE_LIST,
+    bool is_admitted = key_admit(rv->settings, &key, mode_takes_prefix(serve->options.mode),
                                  message->user, message->groups, error);
     /* The name of a denied read is held too, for its report. */
     if (!is_admitted && error->status != STATUS_PERMISSION_DENIED)
@@ -214,7 +215,7 @@ static struct serve *accept_request(struct rv_peer *peer, const struct wire_mess
     return serve;
 }
 
-static struct serve *find_serve(struct rv_peer *peer, uint64_t id)
+struct serve *serve_find(struct rv_peer *peer, uint64_t id)
 {
     struct serve *serve = serve_in_peer(ordered_find(&peer->serves, 0, id));
     if (!serve || serve_catch_up(serve))
@@ -256,7 +257,7 @@ static bool request_is_in_order(const struct serve *serve, const struct wire_mes
 
 void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
 {
-    struct serve *serve = find_serve(peer, message->number);
+    struct serve *serve = serve_find(peer, message->number);
     if (!request_is_in_order(serve, message)) {
         peer_reset(peer, STATUS_INTERNAL, "it sent a %s that is malformed or out of order",
                    wire_type_name(message->type));
@@ -284,15 +285,16 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
         serve_advance(serve);
 }
 
-/* What this side can tell about a request that its reader gives up. */
-static void explain_wait(struct serve *serve, struct diagnosis *diagnosis)
+void serve_explain(struct serve *serve, struct bytes groups, struct diagnosis *diagnosis)
 {
+    diagnosis->origin = NO_ORIGIN;
     if (serve->state == SERVE_PARKED) {
-        diagnose(serve->rv, serve->name, serve->step, serve->options.newest, diagnosis);
+        diagnose(serve, groups, diagnosis);
     } else if (serve->state == SERVE_FAILED) {
         error_set(&diagnosis->account, serve->cause->status, "%s", serve->cause->message);
         diagnosis->site = &serve->cause->site;
         diagnosis->role = serve->cause->role;
+        diagnosis->origin = serve->cause->origin;
     } else {
         error_set(&diagnosis->account, STATUS_OK, "it is published as %s, and the sender was %s",
                   tensor_meta_text(&serve->publication->meta).text, serve_phase(serve));
@@ -326,7 +328,8 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
         .reader = serve->account->name,
         .producer = bytes_of_string(producer ? producer->user : NULL),
         .reader_stack = reader_stack,
-        .producer_stack = site_describe(rv, diagnosis->site, diagnosis->role, NULL),
+        .producer_stack =
+            site_describe(rv, diagnosis->site, diagnosis->role, diagnosis->origin, NULL),
     };
     rv->io->report(rv->host, &failure);
     bytes_free(&failure.producer_stack);
@@ -335,20 +338,20 @@ static void report(struct serve *serve, const struct diagnosis *diagnosis, enum 
 static void settle_failure(struct serve *serve, const struct wire_message *message)
 {
     struct diagnosis diagnosis;
-    explain_wait(serve, &diagnosis);
+    serve_explain(serve, message->groups, &diagnosis);
     report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
     /* How much was posted is known only once the write has stopped. */
     serve->owes_settled = message->wants_answer && serve->work == SERVE_WRITING;
     if (message->wants_answer && !serve->owes_settled)
         send_settled(serve->peer, serve_id(serve), serve_posted(serve), diagnosis.account.message,
-                     diagnosis.site, diagnosis.role);
+                     diagnosis.site, diagnosis.role, diagnosis.origin);
 }
 
 void serve_on_settle(struct rv_peer *peer, const struct wire_message *message)
 {
-    struct serve *serve = find_serve(peer, message->number);
+    struct serve *serve = serve_find(peer, message->number);
     if (!serve && message->wants_answer)
-        send_settled(peer, message->number, 0, NULL, NULL, ROLE_PUBLISHED);
+        send_settled(peer, message->number, 0, NULL, NULL, ROLE_PUBLISHED, NO_ORIGIN);
     if (!serve || serve->state == SERVE_SETTLED)
         return;
 
@@ -367,7 +370,7 @@ static void lapse(struct serve *serve)
 {
     if (serve->state != SERVE_SETTLED) {
         struct diagnosis diagnosis;
-        explain_wait(serve, &diagnosis);
+        serve_explain(serve, (struct bytes){0}, &diagnosis);
         report(serve, &diagnosis, STATUS_UNAVAILABLE, bytes_of_string(serve->peer->lapse_reason),
                (struct bytes){0});
         stop(serve, SERVE_SETTLED);

@@ -39,6 +39,7 @@ struct serve {
     bool owes_settled; /* a cancel waits to hear how much was posted */
     bool has_written;  /* on this link */
     int64_t since;
+    int64_t writing_since; /* only while its user is tracing */
 
     struct name *name; /* NULL if the key was refused */
     int64_t step;
@@ -105,6 +106,10 @@ void serve_dismiss(struct serve *serve);
 void serve_revoke(struct serve *serve);
 /* Does whatever its state now calls for, which may free it. */
 void serve_advance(struct serve *serve);
+/* What this side can tell about why it has not ended. `groups` are the reader's. */
+void serve_explain(struct serve *serve, struct bytes groups, struct diagnosis *diagnosis);
+/* NULL if there is none. */
+struct serve *serve_find(struct rv_peer *peer, uint64_t id);
 /* Takes in a lost link or a lapse that the peer's sweep has not brought to this serve yet. False if
  * that has ended the serve, which may then be freed. */
 bool serve_catch_up(struct serve *serve);

@@ -28,10 +28,13 @@ static void send_settle(struct receive *receive)
         message.code = (int32_t)receive->cause->status;
         message.wants_answer = receive->state == RECEIVE_ENDING && receive->attempt.has_asked &&
                                !receive_is_behind(receive) && !receive->attempt.knows_posted;
+        if (message.wants_answer)
+            message.groups = bytes_of_string(receive->site.caller->groups);
         if (!receive->was_failed_by_sender)
             message.text = bytes_of_string(receive->cause->message);
         if (!mode_is_question(receive->options.mode))
-            message.stack = site_describe(receive->rv, &receive->site, ROLE_REQUESTED, peer);
+            message.stack =
+                site_describe(receive->rv, &receive->site, ROLE_REQUESTED, NO_ORIGIN, peer);
     }
     receive->settle_number = ++peer->settles_sent;
     peer_send(peer, &message, receive_settles_lazily(receive));

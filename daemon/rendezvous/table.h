@@ -17,6 +17,7 @@ struct name {
     struct ordered_set parked;        /* requests for exactly their step */
     struct ordered_set parked_newest; /* requests for their step or a later one */
     bool is_waking;
+    uint64_t last_publisher; /* a caller's number, or 0 */
     struct bytes space;
     struct bytes text;
 };
@@ -90,6 +91,7 @@ struct publication {
     uint32_t keep_last;
     int64_t ttl;
     int64_t since;
+    int64_t snapshot_time;
     struct timer timer;
 
     struct site site;
@@ -259,6 +261,7 @@ struct diagnosis {
     struct error account; /* only its message counts */
     const struct site *site;
     enum stack_role role;
+    struct bytes origin;
 };
-void diagnose(struct rendezvous *rv, struct name *name, int64_t step, bool newest,
-              struct diagnosis *diagnosis);
+/* `groups` are those of the reader's user. */
+void diagnose(const struct serve *serve, struct bytes groups, struct diagnosis *diagnosis);

@@ -131,13 +131,17 @@ void watch_start(struct serve *serve, struct bytes question)
 {
     struct tensor_key prefix = name_key(serve->name, 0);
     struct error error;
-    char *listing = NULL;
+    struct rendezvous *rv = serve->rv;
+    struct bytes text = {0};
+    if (serve->options.mode == MODE_LIST)
+        text = bytes_of_string(rv->io->list(rv, &prefix, question, &error));
+    else if (serve->options.mode == MODE_ASK)
+        text = rv->io->ask(rv->host, serve->account, question, &error);
     if (serve->options.mode == MODE_WATCH && read_watch(serve, question, &error))
         watch_look(serve);
-    else if (serve->options.mode == MODE_LIST &&
-             (listing = serve->rv->io->list(serve->rv, &prefix, question, &error)))
-        answer(serve, bytes_of_string(listing));
+    else if (text.size)
+        answer(serve, text);
     else
         serve_fail_with(serve, &error);
-    free(listing);
+    bytes_free(&text);
 }

@@ -11,7 +11,7 @@
 #include <xxhash.h>
 
 #define UNPACK_BUDGET (256 * KIB)
-#define SOURCE_INDENT "\n      "
+#define SOURCE_INDENT "\n" SOURCE_MARGIN
 
 static const char *const role_names[] = {
     [ROLE_REQUESTED] = "requested",
@@ -52,15 +52,12 @@ static void print_underline(FILE *stream, const Pb__StackFrame *frame)
     fputs(" <--- HERE", stream);
 }
 
-/* Each line gets `indent` spaces, of which it may bring `own`. */
-static void print_lines(FILE *stream, ProtobufCBinaryData field, size_t indent, size_t own)
+/* A line that starts with the margin does not get it again. */
+static void print_lines(FILE *stream, ProtobufCBinaryData field, const char *margin)
 {
     for (struct bytes text = bytes_from_proto(field); text.size;) {
         struct bytes line = text_take_line(&text);
-        size_t brought = 0;
-        while (brought < MIN(own, line.size) && line.data[brought] == ' ')
-            brought++;
-        fprintf(stream, "\n%*s", (int)(indent - brought), "");
+        fprintf(stream, "\n%s", bytes_start_with(line, bytes_of_string(margin)) ? "" : margin);
         text_print_escaped(stream, line);
     }
 }
@@ -77,7 +74,7 @@ static void print_frame(FILE *stream, const Pb__StackFrame *frame, bool is_inner
     print_field(stream, SOURCE_INDENT, frame->source);
     if (is_innermost && frame->start < frame->end)
         print_underline(stream, frame);
-    print_lines(stream, frame->more, strlen(SOURCE_INDENT) - 1, 0);
+    print_lines(stream, frame->more, MORE_SOURCE_MARGIN);
 }
 
 static void print_stack(FILE *stream, const Pb__CallStack *message)
@@ -98,7 +95,7 @@ static void print_stack(FILE *stream, const Pb__CallStack *message)
             print_frame(stream, message->frames[i], i + 1 == message->n_frames);
     }
     print_field(stream, "\n    no call stack: ", message->note);
-    print_lines(stream, message->origin, 2, 2);
+    print_lines(stream, message->origin, "  ");
 }
 
 static char *text_of_stack(const Pb__CallStack *message)
@@ -127,7 +124,8 @@ static json_t *json_of_frame(const Pb__StackFrame *frame)
     return json_pack("{so sI so so so so*}", "file", json_of_bytes(bytes_from_proto(frame->file)),
                      "line", (json_int_t)frame->line, "function",
                      json_of_bytes(bytes_from_proto(frame->function)), "source",
-                     json_of_field(frame->source), "text", json_of_field(marked), "more", frame->more.len ? json_of_field(frame->more) : NULL);
+                     json_of_field(frame->source), "text", json_of_field(marked), "more",
+                     frame->more.len ? json_of_field(frame->more) : NULL);
 }
 
 static json_t *json_of_stack(const Pb__CallStack *message)
@@ -141,7 +139,8 @@ static json_t *json_of_stack(const Pb__CallStack *message)
         (json_int_t)message->pid, "user", json_of_field(message->user), "module_path",
         json_of_field(message->module_path), "operation", json_of_field(message->operation),
         "frames", frames, "omitted", (json_int_t)message->omitted, "omitted_at",
-        (json_int_t)message->omitted_at, "note", json_of_field(message->note), "origin", json_of_field(message->origin));
+        (json_int_t)message->omitted_at, "note", json_of_field(message->note), "origin",
+        json_of_field(message->origin));
 }
 
 static uint64_t mix(uint64_t hash, ProtobufCBinaryData text)

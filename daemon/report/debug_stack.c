@@ -1,9 +1,9 @@
 /* Turns a handle into a CallStack message that fits a given size. */
+#include "common/callstack/places.h"
 #include "common/proto_convert.h"
 #include "common/text.h"
 #include "daemon/report/call_stack.h"
 #include "daemon/report/debug_ticket.h"
-#include "common/callstack/places.h"
 #include "daemon/report/source_text.h"
 #include "proto/error_status.pb-c.h"
 
@@ -139,9 +139,9 @@ struct bytes debug_stack_encode(const struct stack_request *request)
     add_frames(&encoder);
 
     bool fits = pb__call_stack__get_packed_size(message) <= encoder.budget;
-    message->origin = bytes_to_proto(
-        request->with_source ? request->origin
-                             : origin_without_source(request->origin, &encoder.arena));
+    message->origin = bytes_to_proto(request->with_source
+                                         ? request->origin
+                                         : origin_without_source(request->origin, &encoder.arena));
     uint8_t *data = fits ? malloc(pb__call_stack__get_packed_size(message)) : NULL;
     struct bytes encoded = {data, data ? pb__call_stack__pack(message, data) : 0};
     arena_release(&encoder.arena);

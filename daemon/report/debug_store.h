@@ -50,7 +50,7 @@ struct stack_request {
     uint32_t pid;
     const char *user;
     bool with_source;
-    size_t budget; /* frames in the middle are left out, and marked, to stay within it */
+    size_t budget;       /* frames in the middle are left out, and marked, to stay within it */
     struct bytes origin; /* comes on top of the budget */
 };
 

@@ -4,8 +4,6 @@
 #include "common/proto_convert.h"
 #include "common/text.h"
 
-#define SOURCE_INDENT "      "
-
 static struct bytes between(struct bytes text, size_t start, size_t end)
 {
     return (struct bytes){text.data + start, end - start};
@@ -106,7 +104,8 @@ struct bytes origin_without_source(struct bytes origin, struct arena *arena)
     size_t size = 0;
     while (room && origin.size) {
         struct bytes line = text_take_line(&origin);
-        if (!bytes_start_with(line, bytes_of_string(SOURCE_INDENT))) {
+        if (!bytes_start_with(line, bytes_of_string(SOURCE_MARGIN)) &&
+            !bytes_start_with(line, bytes_of_string(MORE_SOURCE_MARGIN))) {
             size = append(room, size, line, line.size);
             room[size++] = '\n';
         }

@@ -1,9 +1,12 @@
-/* The source text of a report: what a frame shows of it, and which lines of an origin are source. */
+/* The source text of a report: what a frame shows, and which lines of an origin are source. */
 #pragma once
 
 #include "common/arena.h"
 #include "common/callstack/table.h"
 #include "proto/error_status.pb-c.h"
+
+#define SOURCE_MARGIN "      "
+#define MORE_SOURCE_MARGIN "    | "
 
 /* Sets the frame's source, underline and further lines, each within `limit` bytes. They point into
  * the table or the arena. */

@@ -1,9 +1,9 @@
-"""Two pipeline stages exchange activations and gradients, whose shapes change every step.
+"""Pipeline stages exchange activations and gradients, whose shapes change every step.
 
-    torchrun --nproc_per_node 2 pipeline.py
+    torchrun --nproc_per_node 3 pipeline.py
 
 torchrun only starts the stages and passes their addresses; there is no process group. In the last
-step stage one raises an exception, and stage two prints where.
+step the first stage raises an exception, and the last stage prints where.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,27 +12,29 @@ from typing import TypeVar
 import tensord
 import torch
 import torch.distributed
-from model import POSITIONS, Transformer, random_tokens
+from model import LAYERS, POSITIONS, Transformer, random_tokens
 from torch import nn
 
 STEPS, MICROBATCHES = 4, 3
 Result = TypeVar("Result")
 
 
-class StageOne(nn.Module):
-    def __init__(self, model: Transformer) -> None:
+class Stage(nn.Module):
+    def __init__(self, model: Transformer, number: int, count: int) -> None:
         super().__init__()
-        self.embedding, self.layers = model.embedding, model.layers[:2]
+        self.embedding = model.embedding if number == 0 else nn.Identity()
+        self.layers = model.layers[LAYERS * number // count : LAYERS * (number + 1) // count]
+        self.head = model.head if number == count - 1 else nn.Identity()
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.embedding(tokens)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(x)
         for layer in self.layers:
             x = layer(x)
-        return x
+        return self.head(x)
 
 
 def batches(step: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-    """Inputs and targets, of a shape that stage two cannot know beforehand."""
+    """Inputs and targets, of a shape that later stages cannot know beforehand."""
     for micro in range(MICROBATCHES):
         seed = step * MICROBATCHES + micro
         tokens = random_tokens(seed, 1 + seed % 4, 5 + 7 * seed % (POSITIONS - 5))
@@ -65,59 +67,51 @@ def single_process() -> list[list[float]]:
     return train(model, run_step)
 
 
-def stage_one(td: tensord.Client, peer: str) -> None:
-    stage = StageOne(Transformer())
-
-    def run_step(step: int) -> None:
-        outputs = []
-        with td.producing("activations/", step):
-            for micro, inputs, _ in batches(step):
-                outputs.append(stage(inputs))
-                td.publish(f"activations/{micro}", outputs[-1], step)
-        for micro, output in enumerate(outputs):
-            output.backward(td.receive(peer, f"gradients/{micro}", step))
-
-    train(stage, run_step)
-    stage.layers[1].mlp.down = nn.Linear(7, 7)  # the fault: a layer of the wrong size
-    try:
-        run_step(STEPS)
-    except RuntimeError as error:
-        print(f"stage one raised: {error}", flush=True)
-
-
-def stage_two(td: tensord.Client, peer: str) -> None:
-    model = Transformer()
-    stage = nn.Sequential(*model.layers[2:], model.head)
-
-    def run_step(step: int) -> list[float]:
-        losses = []
-        with td.producing("gradients/", step):
-            for micro, _, targets in batches(step):
-                x = td.receive(peer, f"activations/{micro}", step).requires_grad_()
-                loss = loss_of(stage(x), targets)
-                loss.backward()
+def run_step(
+    td: tensord.Client, stage: Stage, before: str | None, after: str | None, step: int
+) -> list[float]:
+    """`before` and `after` are the neighbours' hosts. The last stage returns the losses."""
+    passes = []
+    with td.producing("activations/", step):
+        for micro, x, targets in batches(step):
+            if before:
+                x = td.receive(before, f"activations/{micro}", step).requires_grad_()
+            y = stage(x)
+            if after:
+                td.publish(f"activations/{micro}", y, step)
+            passes.append((x, y if after else loss_of(y, targets)))
+    with td.producing("gradients/", step):
+        for micro, (x, y) in enumerate(passes):
+            y.backward(td.receive(after, f"gradients/{micro}", step) if after else None)
+            if before:
                 td.publish(f"gradients/{micro}", x.grad, step)
-                losses.append(loss.item())
-        return losses
+    return [] if after else [loss.item() for _, loss in passes]
 
-    losses = train(stage, run_step)
-    assert losses == single_process()
-    print(f"the same {STEPS * MICROBATCHES} losses as one process, last {losses[-1][-1]:.6f}")
+
+def run_stage(td: tensord.Client, number: int, hosts: list[str]) -> None:
+    stage = Stage(Transformer(), number, len(hosts))
+    before, _, after = [None, *hosts, None][number : number + 3]
+    losses = train(stage, lambda step: run_step(td, stage, before, after, step))
+    if not after:
+        assert losses == single_process()
+        print(f"the same {STEPS * MICROBATCHES} losses as one process, last {losses[-1][-1]:.6f}")
+    if not before:
+        stage.layers[0].mlp.down = nn.Linear(7, 7)  # the fault: a layer of the wrong size
     try:
-        td.receive(peer, "activations/0", STEPS)
-    except tensord.Error as error:
-        print(f"stage two was told:\n{error}", flush=True)
+        run_step(td, stage, before, after, STEPS)
+    except (RuntimeError, tensord.Error) as error:
+        if not after:
+            print(f"the last stage was told:\n{error}", flush=True)
 
 
 def main() -> None:
-    store, rank, _ = next(torch.distributed.rendezvous("env://"))
-    with tensord.private_daemon() as daemon, daemon.connect() as td:
-        store.set(f"address/{rank}", td.address)
-        (stage_one, stage_two)[rank](td, store.get(f"address/{1 - rank}").decode())
-        # A private daemon ends with its stage, so stage one stays until it has been heard.
+    store, rank, count = next(torch.distributed.rendezvous("env://"))
+    with tensord.private_daemon() as daemon, daemon.connect(process=f"stage {rank}") as td:
+        run_stage(td, rank, td.addresses(store, rank=rank, ranks=count))
+        # A private daemon ends with its stage, so each stays until the next has heard.
+        if rank < count - 1:
+            store.wait([f"done/{rank + 1}"])
         store.set(f"done/{rank}", "")
-        if rank == 0:
-            store.wait(["done/1"])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Who reaches which tensor, between real users."""
 
+import signal
+
 import pytest
 from harness import fails
+from harness.checks import eventually
 from harness.scenes import parked, transfer
 
 pytestmark = pytest.mark.root
@@ -121,3 +124,26 @@ def test_the_sockets_mode_and_group_admit_users(local):
         with fails("PERMISSION_DENIED|UNAVAILABLE", daemon.socket):
             daemon.client(user=OWNER)
     transfer(shared, shared, user=OWNER, groups=[USERS])
+
+
+def test_traces_and_waits_across_hosts_show_a_user_only_its_own(local):
+    a, b = local.pair(OPEN)
+    recorders, paths = [], {}
+    for user in OWNER, STRANGER:
+        folder = local.hosts[0].scratch()
+        local.hosts[0].run(["chown", user, folder])
+        paths[user] = f"{folder}/trace.json"
+        transfer(a, b, "warm", user=user)
+        flags = ["--peers", "--duration", "10m", "-o", paths[user]]
+        recorders.append(b.start_ctl("trace", *flags, user=user))
+        eventually(lambda: b"recording" in recorders[-1].stderr)
+    reader = b.client(user=OWNER)
+    transfer(a, b, "private", user=OWNER)
+    reader.start_receive(a, "awaited")
+    a.wait_for(parked_requests=1)
+    for recorder in recorders:
+        recorder.send_signal(signal.SIGINT)
+        assert recorder.finish().returncode == 0
+    for user, may_see in (OWNER, True), (STRANGER, False):
+        assert (b"private" in local.hosts[0].read(paths[user])) == may_see
+        assert ("awaited" in b.ctl("waits", "--peers", "--json", user=user).stdout) == may_see

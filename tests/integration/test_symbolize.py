@@ -167,7 +167,7 @@ def test_control_characters_do_not_reach_the_terminal(symbolize, build):
     archive = zipped(written(build, [{"handle": 0, "op": evil, "frames": [frame]}]))
     for flags in [], ["--json"]:
         assert symbolize(archive, *flags).replace("\n", "").isprintable()
-    assert stacks_in(symbolize, archive)[0]["frames"][1]["text"] == evil
+    assert stacks_in(symbolize, archive)[0]["frames"][0]["text"] == evil
 
 
 def chain(depth, tag):

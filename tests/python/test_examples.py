@@ -60,13 +60,13 @@ def test_kv_handoff():
 def test_pipeline_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    options = ["--nproc_per_node=3", "--master_addr=127.0.0.1", f"--master_port={port}"]
     # On Python 3.11, PyTorch 1.13's torchrun cannot parse its own defaults for the first two.
     options += ["--redirects=1", "--tee=1", f"--log_dir={tmp_path}", "--monitor_interval=1"]
     output = run("-m", "torch.distributed.run", *options, "pipeline.py")
     assert "the same 12 losses as one process" in output
-    told = output.partition("stage two was told:")[2]
-    assert "top(StageOne).layers.1(Block).mlp(FeedForward).down(Linear)" in told
+    told = output.partition("the last stage was told:")[2]
+    assert re.search(r"(?s)in stage 1 .*in stage 0 .*top\(Stage\).layers.0\(Block\).mlp", told)
     source = (EXAMPLES / "model.py").read_text().splitlines()
     line = 1 + next(i for i, text in enumerate(source) if "self.down(" in text)
     assert f'model.py", line {line}, in forward' in told and "cannot be multiplied" in told

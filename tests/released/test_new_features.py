@@ -37,6 +37,8 @@ def test_an_old_daemon_refuses_new_commands(daemons, new_command_on_old_daemon):
         "drain",
         "drain --cancel",
         "upgrade",
+        "waits --peers",
+        "trace -o /dev/null",
         "get local x -o - --priority low",
         "get local x -o - --wait-for-peer",
         "get local x -o - --wait-for-peer --slice :1",
@@ -138,3 +140,28 @@ def test_an_old_reader_refuses_shards(daemons):
     ]:
         result = daemons["old"].ctl("stat", daemons["new"].address, name, check=False)
         assert_refused(result, 1, *phrases, report=True)
+
+
+def test_an_old_peer_is_left_out_of_a_trace_and_of_the_waits(daemons, tmp_path):
+    put_array(daemons["old"], "x", SAMPLE)
+    get_array(daemons["new"], daemons["old"].address, "x")
+    traced = daemons["new"].ctl("trace", "--peers", "--duration", "1ms", "-o", tmp_path / "t.json")
+    assert "the trace lacks" in traced.stderr and "upgrade" in traced.stderr
+    assert "upgrade" in daemons["new"].ctl("waits", "--peers").stdout
+
+
+@pytest.mark.parametrize("older", ["producer's daemon", "reader's daemon"])
+def test_a_failure_with_causes_reaches_the_reader_through_an_old_daemon(new, daemons, older):
+    program = """if True:
+        import sys, tensord
+        producer, reader = map(tensord.connect, sys.argv[1:])
+        try:
+            with producer.producing("x"):
+                raise ValueError("the outer one") from KeyError("cause " * 9000)
+        except ValueError:
+            print(reader.receive_async(producer.address, "x", details=True).exception())
+    """
+    order = ["old", "new"] if older == "producer's daemon" else ["new", "old"]
+    sockets = [daemons[each].socket for each in order]
+    report = run(sys.executable, "-c", program, *sockets, env=new.package)
+    assert "ValueError: the outer one" in report and 'File "<string>", line 6' in report

@@ -200,7 +200,7 @@ void client_finish(struct read *read, enum status status)
         oracle_on_confirmed(read);
     read->is_held = false;
     rendezvous_finish(read->host->rv, &(struct site){.caller = &read->caller->caller},
-                      READ_TAG(read), status, (struct bytes){0});
+                      READ_TAG(read), &(struct ending){.status = status});
 }
 
 static void attend_to_a_read(void)
@@ -227,7 +227,11 @@ static void disturb(struct host *host, int user)
     if (kind % 2)
         key.name = NAME_PREFIX;
     struct call call = call_of(host, user, key, PROMISE_TAGS + ++world.promise_count);
-    struct fail_request failure = {STATUS_INTERNAL, bytes_of_string("broken"), SECOND, kind == 1};
+    struct fail_request failure = {.status = STATUS_INTERNAL,
+                                   .message = bytes_of_string("broken"),
+                                   .origin = bytes_of_string("caused"),
+                                   .ttl = SECOND,
+                                   .is_abort = kind == 1};
     struct error error;
     trace("%s disturbs name %d step %" PRId64 " in way %" PRIu64, host->name, key.name, key.step,
           kind);
@@ -246,7 +250,9 @@ static void disturb(struct host *host, int user)
         rendezvous_promise(host->rv, &call, &error);
     else
         rendezvous_finish(host->rv, &call.site, PROMISE_TAGS + below(world.promise_count),
-                          one_in(2) ? STATUS_OK : STATUS_INTERNAL, failure.message);
+                          &(struct ending){.status = one_in(2) ? STATUS_OK : STATUS_INTERNAL,
+                                           .message = failure.message,
+                                           .origin = failure.message});
 }
 
 void client_act(struct host *host)

@@ -86,15 +86,29 @@ bool host_run_slice(struct host *host)
     return true;
 }
 
-static struct bytes describe(const struct site *site, enum stack_role role, bool leaves_host)
+static struct bytes describe(const struct site *site, enum stack_role role, struct bytes origin,
+                             enum stack_audience audience)
 {
-    (void)leaves_host;
+    (void)origin;
+    (void)audience;
     uint8_t *stack = malloc(2);
     if (stack) {
         stack[0] = (uint8_t)role;
         stack[1] = (uint8_t)site->caller->user[0];
     }
     return (struct bytes){stack, stack ? 2 : 0};
+}
+
+static char *no_line(const struct site *site)
+{
+    (void)site;
+    return NULL;
+}
+
+static void hint(struct caller *caller, uint64_t tag, const char *text)
+{
+    REQUIRE(ordered_find(&caller->receives, 0, tag), "a hint is for a receive that still waits");
+    trace("hint: %s", text);
 }
 
 static void report(void *host, const struct failure *failure)
@@ -127,6 +141,8 @@ static const struct rendezvous_io io = {
     .wake_at = wake_at,
     .digest = start_digest,
     .describe = describe,
+    .line = no_line,
+    .hint = hint,
     .report = report,
     .free_ranges = free_ranges,
     .done = oracle_on_done,

@@ -73,9 +73,21 @@ bool api_read_options(void *ours, size_t size, const void *theirs, struct error 
     return true;
 }
 
-ProtobufCBinaryData api_failure_message(const char *message)
+void failure_text_init(struct failure_text *text, const char *message, const char *origin)
 {
-    return bytes_to_proto(utf8_cut(bytes_of_string(message), 2 * TENSOR_FAILURE_MESSAGE_MAX));
+    struct bytes lines = bytes_of_string(origin);
+    text->origin_room =
+        lines.size > TENSOR_FAILURE_ORIGIN_MAX ? malloc(TENSOR_FAILURE_ORIGIN_MAX) : NULL;
+    text->message =
+        bytes_to_proto(text_shorten(bytes_of_string(message), sizeof(text->room), text->room));
+    text->origin = bytes_to_proto(
+        text->origin_room ? text_shorten(lines, TENSOR_FAILURE_ORIGIN_MAX, text->origin_room)
+                          : utf8_cut(lines, TENSOR_FAILURE_ORIGIN_MAX));
+}
+
+void failure_text_release(struct failure_text *text)
+{
+    free(text->origin_room);
 }
 
 bool array_reserve(void *array, size_t *capacity, size_t needed, size_t item_size,

@@ -3,6 +3,7 @@
 
 #include "client/lib/tensord.h"
 #include "common/error.h"
+#include "common/tensor.h"
 
 #include <protobuf-c/protobuf-c.h>
 
@@ -24,8 +25,15 @@ static inline uint64_t api_duration(int64_t nanoseconds)
     return nanoseconds < 0 ? 1 : (uint64_t)MIN(nanoseconds, DURATION_MAX);
 }
 
-/* For the protocol. The daemon shortens it further, and marks that. */
-ProtobufCBinaryData api_failure_message(const char *message);
+/* A failure's message and origin, shortened to what the daemon keeps. Either may be NULL. */
+struct failure_text {
+    ProtobufCBinaryData message;
+    ProtobufCBinaryData origin;
+    void *origin_room;
+    uint8_t room[TENSOR_FAILURE_MESSAGE_MAX];
+};
+void failure_text_init(struct failure_text *text, const char *message, const char *origin);
+void failure_text_release(struct failure_text *text);
 
 /* Grows *array, of *capacity items, to hold at least `needed`. */
 bool array_reserve(void *array, size_t *capacity, size_t needed, size_t item_size,

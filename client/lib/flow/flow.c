@@ -44,11 +44,20 @@ void flow_wake(tensord_op *op)
         op_add_task(op, step);
 }
 
+static void add_timing(struct tensord_timing *all, const struct tensord_timing *one)
+{
+    all->snapshot_ns = MAX(all->snapshot_ns, one->snapshot_ns);
+    all->publish_wait_ns = MAX(all->publish_wait_ns, one->publish_wait_ns);
+    all->buffer_wait_ns = MAX(all->buffer_wait_ns, one->buffer_wait_ns);
+    all->copy_ns += one->copy_ns;
+}
+
 void flow_on_child(tensord_op *op, tensord_op *child, tensord_event_kind kind)
 {
     struct flow *flow = flow_of(op);
     if (kind == TENSORD_EVENT_DONE) {
         flow->running--;
+        add_timing(&flow->timing, &child->result.timing);
         if (child->error && !flow->failed_child)
             flow->failed_child = child;
     }
@@ -72,7 +81,8 @@ void flow_free(tensord_op *op)
 void flow_init(tensord_op *op, int64_t timeout)
 {
     arena_init(&flow_of(op)->arena, SIZE_MAX);
-    flow_of(op)->deadline = timeout ? monotonic_now() + (int64_t)api_duration(timeout) : 0;
+    flow_of(op)->start = monotonic_now();
+    flow_of(op)->deadline = timeout ? flow_of(op)->start + (int64_t)api_duration(timeout) : 0;
 }
 
 bool flow_begin(tensord_op *op, struct error *error)
@@ -107,6 +117,11 @@ bool flow_fail(tensord_op *op, const struct error *error)
 
 void flow_succeed(tensord_op *op)
 {
+    struct tensord_timing *timing = &op->result.timing;
+    *timing = flow_of(op)->timing;
+    int64_t rest = monotonic_now() - flow_of(op)->start - timing->publish_wait_ns -
+                   timing->buffer_wait_ns - timing->copy_ns;
+    timing->wire_ns = MAX(rest, 0);
     if (!flow_of(op)->failure)
         op_end(op, NULL);
 }

@@ -22,6 +22,8 @@ struct flow_type {
 /* How the details of every flow begin. */
 struct flow {
     struct arena arena;
+    int64_t start;
+    struct tensord_timing timing;
     int64_t deadline;         /* 0: none */
     size_t running;           /* children that have not ended */
     tensord_op *failed_child; /* the first that has failed, until it is dropped */

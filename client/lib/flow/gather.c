@@ -546,6 +546,7 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
     flow_init(op, options->timeout_ns);
     gather->mode = options->mode;
     gather->plan.only_describes = !mode_moves_bytes(options->mode);
+    op->flags |= options->subscription ? TENSORD_PATIENT : 0;
     bool has_hosts = !options->opened && (options->hosts || options->subscription);
     if (gather->plan.only_describes && options->mode != TENSORD_OPEN &&
         !(options->mode == TENSORD_STAT && has_hosts))

@@ -119,8 +119,8 @@ static bool start_read(tensord_op *op)
         pull->lookout.hosts[pull->host].peer,    op->key.space,    name, item->step,
         pull->consumer->offers[pull->host].boot, item->publication};
     struct tensord_receive_options options = {
-        .flags = (op->flags & (TENSORD_CHECKSUM | TENSORD_LOW_PRIORITY)) | TENSORD_NO_WAIT |
-                 TENSORD_FAIL_FAST | TENSORD_CONFIRM_LATER,
+        .flags = (op->flags & (TENSORD_CHECKSUM | TENSORD_LOW_PRIORITY | TENSORD_TIMED)) |
+                 TENSORD_NO_WAIT | TENSORD_FAIL_FAST | TENSORD_CONFIRM_LATER,
         .timeout_ns = lookout_time_left(&pull->lookout),
     };
     /* With its shape, a group's buffer goes out with the first request. */
@@ -205,6 +205,7 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
     struct pull *pull = pull_of(op);
     struct lookout *lookout = &pull->lookout;
     flow_init(op, options->timeout_ns);
+    op->flags |= TENSORD_PATIENT;
     op->hold = op->flags & TENSORD_CONFIRM_LATER ? HOLD_UNTIL_FINISH : HOLD_UNTIL_SUCCESS;
     if (!lookout_init(lookout, op, options->hosts, options->host_count, false, error))
         return false;

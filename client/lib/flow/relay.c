@@ -84,7 +84,9 @@ void relay_stop(tensord_op *op, struct relay *relay, const char *why)
     clear(op, &relay->promise->key);
     struct error error;
     error_set(&error, STATUS_ABORTED, "the relay has stopped: %s", why);
-    op_settle(relay->promise, &(struct op_outcome){error.status, error.message, op->site});
+    op_settle(
+        relay->promise,
+        &(struct op_outcome){.code = error.status, .message = error.message, .site = op->site});
     relay->promise = NULL;
 }
 
@@ -92,8 +94,9 @@ void relay_end(struct relay *relay, const tensord_error *error)
 {
     if (relay->promise)
         op_settle(relay->promise,
-                  &(struct op_outcome){(enum status)tensord_error_status(error),
-                                       tensord_error_message(error), relay->promise->site});
+                  &(struct op_outcome){.code = (enum status)tensord_error_status(error),
+                                       .message = tensord_error_message(error),
+                                       .site = relay->promise->site});
     relay->promise = NULL;
 }
 

@@ -71,7 +71,8 @@ static void look(tensord_op *op)
     struct stream_name name;
     struct op_key key = stream_piece_key(op, reader->position, &name);
     reader->phase = READER_LOOKING;
-    reader->look = ask(op, &key, TENSORD_STAT, 0, reader->stream.timeout);
+    reader->look =
+        ask(op, &key, TENSORD_STAT, reader->position ? TENSORD_PATIENT : 0, reader->stream.timeout);
     if (reader->look && reader->stream.run)
         reader->marker = ask_marker(op, TENSORD_STAT, reader->stream.timeout);
 }

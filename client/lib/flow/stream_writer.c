@@ -309,8 +309,10 @@ static void clean_up(tensord_op *op)
     const tensord_error *failure = flow_of(op)->failure;
     if (writer->phase != WRITER_ENDING) {
         tensord_status code = tensord_error_status(failure);
-        struct op_outcome own = {code == TENSORD_CANCELLED ? STATUS_ABORTED : (enum status)code,
-                                 tensord_error_message(failure), op->site};
+        struct op_outcome own = {.code =
+                                     code == TENSORD_CANCELLED ? STATUS_ABORTED : (enum status)code,
+                                 .message = tensord_error_message(failure),
+                                 .site = op->site};
         settle_promises(op, writer->outcome.code ? &writer->outcome : &own);
     }
     withdraw_announcement(op);
@@ -354,6 +356,8 @@ static void on_finish(tensord_op *op, const struct op_outcome *outcome)
         flow_fail_with(op, tensord_error_new((tensord_status)outcome->code, outcome->message));
         writer->outcome = *outcome;
         writer->outcome.message = tensord_error_message(flow_of(op)->failure);
+        if (!flow_keep_text(op, &writer->outcome.origin, &error))
+            writer->outcome.origin = NULL;
     } else if (writer->phase == WRITER_WRITING && !add_end(op, &error)) {
         flow_fail(op, &error);
     }

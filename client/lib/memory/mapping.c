@@ -106,8 +106,7 @@ tensord_block *mapping_open(struct mappings *mappings, uint64_t id, const Pb__Do
 static void confirm(struct mappings *mappings, struct mapping *mapping)
 {
     if (connection_is(mappings->connection, mapping->epoch))
-        connection_finish(mappings->connection, mapping->id, STATUS_OK, NULL,
-                          (struct tensord_site){0});
+        connection_finish(mappings->connection, mapping->id, &(struct op_outcome){0});
     free(mapping);
 }
 

@@ -16,11 +16,17 @@ static bool start_fail(tensord_op *op, const void *argument, struct error *error
     const struct tensord_fail_options *options = argument;
     Pb__Fail fail = PB__FAIL__INIT;
     fail.code = options->code;
-    fail.message = api_failure_message(options->message);
+    struct failure_text text;
+    failure_text_init(&text, options->message, options->origin);
+    fail.message = text.message;
+    fail.origin = text.origin;
     fail.ttl_ns = api_duration(options->ttl_ns);
     fail.abort = (op->flags & TENSORD_PREFIX) != 0;
     Pb__Request request = REQUEST(FAIL, .fail = &fail);
-    return check_code(options->code, TENSORD_CANCELLED, error) && request_send(op, &request, error);
+    bool is_sent =
+        check_code(options->code, TENSORD_CANCELLED, error) && request_send(op, &request, error);
+    failure_text_release(&text);
+    return is_sent;
 }
 
 tensord_status tensord_fail_at(const char *file, int line, const char *function,
@@ -116,8 +122,10 @@ static bool start_finish(tensord_op *op, const void *argument, struct error *err
 {
     const struct finish_options *options = argument;
     tensord_op *target = options->target;
-    struct op_outcome outcome = {(enum status)options->given.code, options->given.message,
-                                 op->site};
+    struct op_outcome outcome = {.code = (enum status)options->given.code,
+                                 .message = options->given.message,
+                                 .site = op->site,
+                                 .origin = options->given.origin};
     op_wait_until_idle(target);
     if (!check_code(options->given.code, TENSORD_OK, error) || !request_connect(op, error) ||
         !check_target(target, outcome.code, error))
@@ -160,7 +168,10 @@ static bool start_query(tensord_op *op, const void *argument, struct error *erro
     query.timeout_ns = api_duration(options->timeout_ns);
     Pb__Request request = REQUEST(QUERY, .query = &query);
     bool is_local = !options->peer || !*options->peer || strcmp(options->peer, "local") == 0;
-    if (!(is_local ? request_send(op, &request, error) : watch_ask_for_page(op, options, error)))
+    Pb__Ask ask;
+    if (watch_read_ask(options, &ask) ? !watch_ask(op, options, &ask, error)
+        : is_local                    ? !request_send(op, &request, error)
+                                      : !watch_ask_for_page(op, options, error))
         return false;
     request_watch_deadline(op, query.timeout_ns);
     return true;
@@ -180,7 +191,8 @@ static void on_answer(tensord_op *op, const Pb__Done *done)
         op_fail(op, &error);
         return;
     }
-    op->result.json = op->result_bytes;
+    op->result.json = op->result.user_data = op->result_bytes;
+    op->result.user_data_size = json.size;
     request_conclude(op, done);
 }
 

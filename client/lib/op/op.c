@@ -143,8 +143,9 @@ void op_settle(tensord_op *op, const struct op_outcome *outcome)
         op_settle(child, outcome);
     if (!op_is_flow(op) && connection_is(&client->connection, op_epoch(op))) {
         sites_announce(&client->sites, &client->connection, outcome->site.table);
-        connection_finish(&client->connection, op_id(op), outcome->code, outcome->message,
-                          outcome->site);
+        struct op_outcome own = *outcome;
+        own.copy_time = op->result.timing.copy_ns;
+        connection_finish(&client->connection, op_id(op), &own);
     }
     if (op->state == OP_STANDING)
         op_move(op, OP_DONE);

@@ -37,13 +37,6 @@ enum op_owner {
     OWNER_GONE, /* it was freed, so the caller's memory is out of bounds */
 };
 
-/* How a promise or a share ends. */
-struct op_outcome {
-    enum status code;
-    const char *message;
-    struct tensord_site site;
-};
-
 struct op_type {
     const char *name;    /* as call stacks show it */
     uint64_t flags;      /* those that it takes, besides the ones for all */
@@ -102,6 +95,7 @@ struct tensord_op {
     op_task *task;
     bool is_busy; /* with its own task or a child's */
     unsigned waiters;
+    int64_t tells_awaiting_at; /* see wait.c */
     TAILQ_ENTRY(tensord_op) task_links;
     op_task *on_timer; /* NULL: it has no timer */
     struct ordered_node timer;

@@ -1,5 +1,6 @@
 #include "client/lib/op/request.h"
 
+#include "client/lib/op/thread.h"
 #include "common/proto_convert.h"
 
 #include <stdio.h>
@@ -95,8 +96,8 @@ static void check_daemon(tensord_op *op)
     error_set(&error, op->state == OP_CANCELLING ? STATUS_CANCELLED : STATUS_DEADLINE_EXCEEDED,
               "tensord at %s does not answer", connection->daemon.socket);
     if (op->state == OP_ASKED)
-        connection_finish(connection, op_id(op), error.status, error.message,
-                          (struct tensord_site){0});
+        connection_finish(connection, op_id(op),
+                          &(struct op_outcome){.code = error.status, .message = error.message});
     op->hold = HOLD_NONE;
     op_end_in(op, OP_DRAINING, api_error_of(&error));
 }
@@ -144,7 +145,8 @@ void request_cancel(tensord_op *op, enum status code, const char *why)
     } else if (op->type->is_receive) {
         op_move(op, OP_CANCELLING);
         if (connection_is(connection, op_epoch(op)))
-            connection_finish(connection, op_id(op), code, why, (struct tensord_site){0});
+            connection_finish(connection, op_id(op),
+                              &(struct op_outcome){.code = code, .message = why});
         if (op->on_timer)
             op_set_timer(op, MIN(op->timer.major, monotonic_now() + CONNECTION_PATIENCE),
                          check_daemon);
@@ -209,6 +211,8 @@ void request_on_event(struct connection *connection, const Pb__Event *event)
     tensord_client *client = client_of(connection);
     if (event->kind_case == PB__EVENT__KIND_TRIM)
         memory_trim(&client->memory);
+    if (event->kind_case == PB__EVENT__KIND_HINT)
+        thread_add_hint(client, bytes_from_proto(event->hint->text));
     tensord_op *op = ORDERED_OWNER(
         ordered_find(&client->ops, (int64_t)connection->epoch, event->id), tensord_op, node);
     if (!op || op_is_flow(op))

@@ -5,6 +5,7 @@
 #include "client/lib/op/wait.h"
 
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define NAP (2 * MILLISECOND)
@@ -12,6 +13,7 @@
 struct progress_thread {
     pthread_t id;
     struct tensord_thread_options options;
+    struct byte_queue hints; /* each terminated */
     bool is_napping;
     bool has_ended;
     bool is_joined;
@@ -30,8 +32,32 @@ static bool must_listen(const tensord_client *client)
 
 static bool is_needed(const tensord_client *client, const struct wait *wait)
 {
-    return has_events(client) || client->state > CLIENT_CLOSING ||
-           (wait->never_leads && must_listen(client));
+    return has_events(client) || byte_queue_size(&client->thread->hints) ||
+           client->state > CLIENT_CLOSING || (wait->never_leads && must_listen(client));
+}
+
+void thread_add_hint(tensord_client *client, struct bytes text)
+{
+    struct progress_thread *thread = client->thread;
+    uint8_t *room =
+        thread && thread->options.on_hint ? byte_queue_extend(&thread->hints, text.size + 1) : NULL;
+    if (room)
+        snprintf((char *)room, text.size + 1, "%-*.*s", (int)text.size, BYTES_FORMAT(text));
+}
+
+static void deliver_hints(tensord_client *client)
+{
+    struct progress_thread *thread = client->thread;
+    struct byte_queue hints = thread->hints;
+    thread->hints = (struct byte_queue){0};
+    while (byte_queue_size(&hints) && client->state == CLIENT_OPEN) {
+        const char *text = (const char *)byte_queue_peek(&hints).data;
+        client_unlock(client);
+        thread->options.on_hint(thread->options.context, text);
+        client_relock(client);
+        byte_queue_consume(&hints, strlen(text) + 1);
+    }
+    byte_queue_release(&hints);
 }
 
 static void *run(void *argument)
@@ -42,6 +68,10 @@ static void *run(void *argument)
     struct wait wait = {.is_over = is_needed};
     for (uint64_t calls = client->calls;;) {
         client_work(client, &wait);
+        if (byte_queue_size(&thread->hints)) {
+            deliver_hints(client);
+            continue;
+        }
         if (has_events(client)) {
             client_unlock(client);
             thread->options.on_events(thread->options.context);
@@ -131,5 +161,7 @@ void thread_free(struct progress_thread *thread)
 {
     if (thread && !thread->is_joined)
         pthread_detach(thread->id);
+    if (thread)
+        byte_queue_release(&thread->hints);
     free(thread);
 }

@@ -3,6 +3,9 @@
 
 #include "client/lib/op/client.h"
 
+/* Keeps a copy for `on_hint`, if there is one. It needs the client's lock. */
+void thread_add_hint(tensord_client *client, struct bytes text);
+
 /* Whether it has one that will send what is queued within a nap. It needs the client's lock. */
 bool thread_flushes_soon(const tensord_client *client);
 

@@ -8,6 +8,9 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#define FIRST_AWAITING_AFTER (100 * MILLISECOND)
+#define AWAITING_INTERVAL (500 * MILLISECOND)
+
 static struct timespec *time_until(int64_t deadline, struct timespec *storage)
 {
     if (deadline == TENSORD_FOREVER)
@@ -118,6 +121,39 @@ static void look(tensord_client *client)
         connection_check_processes(connection);
 }
 
+static const tensord_op *first_asked_receive(const tensord_op *op)
+{
+    while (op && op_is_flow(op)) {
+        const tensord_op *child;
+        TAILQ_FOREACH (child, &op->children, siblings)
+            if (child->state == OP_ASKED && child->type->is_receive)
+                break;
+        op = child;
+    }
+    return op && op->state == OP_ASKED && op->type->is_receive ? op : NULL;
+}
+
+/* A receive that was only asked for early holds nobody up, so the daemon can find a deadlock only
+ * if it hears which one a thread is blocked on. Returns when to tell it next. */
+static int64_t tell_awaiting(tensord_client *client, tensord_op *op, int64_t time)
+{
+    struct connection *connection = &client->connection;
+    if (!op || !op->type->is_receive || !(connection->features & LOCAL_FEATURE_INSIGHT))
+        return TENSORD_FOREVER;
+    if (!op->tells_awaiting_at)
+        op->tells_awaiting_at = time + FIRST_AWAITING_AFTER;
+    if (time < op->tells_awaiting_at)
+        return op->tells_awaiting_at;
+    const tensord_op *receive = first_asked_receive(op);
+    if (receive && connection_is(connection, op_epoch(receive)) && !connection->is_blocked) {
+        Pb__Awaiting awaiting = PB__AWAITING__INIT;
+        awaiting.target = op_id(receive);
+        Pb__Request request = REQUEST(AWAITING, .awaiting = &awaiting);
+        connection_tell(connection, &request, -1);
+    }
+    return op->tells_awaiting_at = time + AWAITING_INTERVAL;
+}
+
 static tensord_wait_result run(tensord_client *client, struct wait *wait, int64_t timeout)
 {
     int64_t deadline = timeout >= DURATION_MAX ? TENSORD_FOREVER : monotonic_now() + timeout;
@@ -128,12 +164,15 @@ static tensord_wait_result run(tensord_client *client, struct wait *wait, int64_
             return TENSORD_READY;
         if (interrupted && wait->is_interruptible)
             return TENSORD_INTERRUPTED;
-        if (deadline == TENSORD_FOREVER || deadline > monotonic_now())
-            interrupted = !client_sleep(client, wait, deadline);
-        else if (has_looked)
+        int64_t time = monotonic_now();
+        if (deadline > time) {
+            int64_t next_word = tell_awaiting(client, wait->op, time);
+            interrupted = !client_sleep(client, wait, MIN(deadline, next_word));
+        } else if (has_looked) {
             return TENSORD_TIMED_OUT;
-        else
+        } else {
             look(client);
+        }
     }
 }
 
@@ -155,7 +194,7 @@ static void ask_for_answer(tensord_op *op)
     if (op->flags & TENSORD_MORE && op->hold == HOLD_UNTIL_RELEASE && op->state == OP_ASKED &&
         connection_is(connection, op_epoch(op))) {
         op->flags &= ~(uint64_t)TENSORD_MORE;
-        connection_finish(connection, 0, STATUS_OK, NULL, (struct tensord_site){0});
+        connection_finish(connection, 0, &(struct op_outcome){0});
     }
 }
 

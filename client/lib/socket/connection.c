@@ -164,7 +164,7 @@ static bool greet(struct connection *connection, int64_t timeout, struct error *
     Pb__Greeting greeting = PB__GREETING__INIT;
     greeting.version = PROTOCOL_VERSION;
     greeting.process = bytes_to_proto(bytes_of_string(connection->process));
-    greeting.features = LOCAL_FEATURE_TRIM;
+    greeting.features = LOCAL_FEATURE_TRIM | LOCAL_FEATURE_INSIGHT;
     greeting.pid = (uint32_t)getpid();
     greeting.has_pidfd = pidfd >= 0;
     Pb__Request request = REQUEST(GREETING, .greeting = &greeting, .id = ++connection->last_id);
@@ -251,16 +251,21 @@ bool connection_tell(struct connection *connection, Pb__Request *request, int fd
     return true;
 }
 
-void connection_finish(struct connection *connection, uint64_t target, enum status code,
-                       const char *message, struct tensord_site site)
+void connection_finish(struct connection *connection, uint64_t target,
+                       const struct op_outcome *outcome)
 {
+    struct failure_text text;
+    failure_text_init(&text, outcome->message, outcome->origin);
     Pb__Finish finish = PB__FINISH__INIT;
     finish.target = target;
-    finish.code = code;
-    finish.message = api_failure_message(message);
-    Pb__Request request =
-        REQUEST(FINISH, .finish = &finish, .table = site.table, .handle = site.handle);
+    finish.code = outcome->code;
+    finish.message = text.message;
+    finish.origin = text.origin;
+    finish.copy_ns = (uint64_t)outcome->copy_time;
+    Pb__Request request = REQUEST(FINISH, .finish = &finish, .table = outcome->site.table,
+                                  .handle = outcome->site.handle);
     connection_tell(connection, &request, -1);
+    failure_text_release(&text);
 }
 
 void connection_probe(struct connection *connection)

@@ -98,9 +98,18 @@ bool connection_ask(struct connection *connection, Pb__Request *request, int fd,
 /* Queues a request whose answer does not matter, to go out when the present call ends. */
 bool connection_tell(struct connection *connection, Pb__Request *request, int fd);
 
+/* How a promise or a share ends. */
+struct op_outcome {
+    enum status code;
+    const char *message;
+    struct tensord_site site;
+    const char *origin;
+    int64_t copy_time;
+};
+
 /* Queues a Finish that gets no answer. */
-void connection_finish(struct connection *connection, uint64_t target, enum status code,
-                       const char *message, struct tensord_site site);
+void connection_finish(struct connection *connection, uint64_t target,
+                       const struct op_outcome *outcome);
 
 /* Asks for a sign of life, and for the events that the daemon is holding back. */
 void connection_probe(struct connection *connection);

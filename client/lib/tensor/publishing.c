@@ -32,6 +32,7 @@ static void take_snapshot(tensord_op *op, Pb__Publish *publish)
 bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
                   const struct tensor_meta *meta, struct bytes user_data, struct error *error)
 {
+    int64_t start = op->layout.stage_bytes ? monotonic_now() : 0;
     if (!allocate_stage(op, error))
         return false;
     Pb__Meta meta_message = meta_to_proto(meta);
@@ -54,6 +55,8 @@ bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
     publish.dies_with_client = (op->flags & OP_DIES_WITH_CLIENT) != 0;
     if (!layout_refusal(&op->layout))
         take_snapshot(op, &publish);
+    op->result.timing.snapshot_ns = start ? monotonic_now() - start : 0;
+    publish.snapshot_ns = (uint64_t)op->result.timing.snapshot_ns;
 
     op->hold = HOLD_UNTIL_RELEASE;
     struct arena arena;

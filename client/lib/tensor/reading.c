@@ -33,6 +33,8 @@ bool reading_send(tensord_op *op, Pb__Receive *receive, struct error *error)
         !op->layout.has_shared)
         op->hold = HOLD_UNTIL_SUCCESS;
     receive->confirm_later = receive->mode == PB__MODE__MODE_READ && op->hold;
+    receive->patient = ((op->flags | op_root(op)->flags) & TENSORD_PATIENT) != 0;
+    receive->timed = (op->flags & TENSORD_TIMED) != 0;
     receive->confirm_lazily = (op->flags & TENSORD_CONFIRM_LAZILY) != 0;
 
     struct arena arena;
@@ -131,6 +133,10 @@ bool reading_accept(tensord_op *op, const Pb__Done *done, struct error *error)
     result->tensor = &reading->tensor;
     result->received = mode_moves_bytes(reading->mode) ? done->bytes : 0;
     result->dead = meta->dead;
+    result->timing.snapshot_ns = (int64_t)done->snapshot_ns;
+    result->timing.publish_wait_ns += (int64_t)done->publish_wait_ns;
+    result->timing.buffer_wait_ns += (int64_t)done->buffer_wait_ns;
+    result->timing.wire_ns += (int64_t)done->wire_ns;
     result->step = op->key.step = done->step;
     if (done->publication) {
         op->key.publication = done->publication;
@@ -217,8 +223,10 @@ static bool put_in_place(tensord_op *op, struct error *error)
 static void deliver(tensord_op *op)
 {
     struct error error;
+    int64_t start = op->layout.has_copies || reading_of(op)->parts ? monotonic_now() : 0;
     bool ok = is_abandoned(op) ? error_set(&error, STATUS_CANCELLED, "the reader gave up")
                                : put_in_place(op, &error);
+    op->result.timing.copy_ns = start ? monotonic_now() - start : 0;
     layout_release(&op->layout);
     op_end(op, ok ? NULL : api_error_of(&error));
 }

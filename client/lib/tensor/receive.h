@@ -4,8 +4,9 @@
 #include "client/lib/op/op.h"
 
 /* The flags that say how bytes travel, which a flow passes on to its requests. */
-#define RECEIVE_TRAVEL_FLAGS \
-    (TENSORD_CHECKSUM | TENSORD_FAIL_FAST | TENSORD_LOW_PRIORITY | TENSORD_WAIT_FOR_PEER)
+#define RECEIVE_TRAVEL_FLAGS                                                               \
+    (TENSORD_CHECKSUM | TENSORD_FAIL_FAST | TENSORD_LOW_PRIORITY | TENSORD_WAIT_FOR_PEER | \
+     TENSORD_PATIENT | TENSORD_TIMED)
 
 /* For flows. It takes tensord_receive_options. */
 extern const struct op_type receive_type;

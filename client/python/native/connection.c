@@ -38,6 +38,17 @@ static void on_events(void *context)
     delivering = NULL;
 }
 
+static void on_hint(void *context, const char *text)
+{
+    struct connection_object *self = delivering = context;
+    self->is_in_python = true;
+    if (Py_IsInitialized())
+        log_warning(NULL, text);
+    if (delivering)
+        self->is_in_python = false;
+    delivering = NULL;
+}
+
 NAMED_FUNCTION(native_connect)
 {
     (void)self;
@@ -55,7 +66,7 @@ NAMED_FUNCTION(native_connect)
         return NULL;
     connection->on_event = Py_XNewRef(callback);
     const struct tensord_thread_options *progress =
-        TENSORD_OPTIONS(thread, .on_events = on_events, .context = connection);
+        TENSORD_OPTIONS(thread, .on_events = on_events, .context = connection, .on_hint = on_hint);
     tensord_error *error = NULL;
     bool ok;
     WITHOUT_GIL(ok = tensord_connect(&options, &connection->client, &error) == TENSORD_OK &&
@@ -176,6 +187,7 @@ static PyMethodDef methods[] = {
     NAMED_METHOD("fail", connection_fail),
     NAMED_METHOD("remove", connection_remove),
     NAMED_METHOD("promise", connection_promise),
+    NAMED_METHOD("trace", connection_trace),
     NAMED_METHOD("query", connection_query),
     NAMED_METHOD("gather", connection_gather),
     NAMED_METHOD("receive_broadcast", connection_receive_broadcast),

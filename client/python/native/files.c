@@ -21,7 +21,7 @@ static bool is_interrupted(void *Py_UNUSED(context))
 }
 
 /* An interrupt meanwhile stays set, as in is_interrupted. */
-static void log_warning(void *Py_UNUSED(context), const char *text)
+void log_warning(void *Py_UNUSED(context), const char *text)
 {
     PyGILState_STATE state = PyGILState_Ensure();
     if (!PyErr_Occurred()) {
@@ -121,6 +121,51 @@ NAMED_FUNCTION(connection_receive_file_stream)
     WITHOUT_GIL(
         status = tensord_receive_file_stream_at(NO_C_SITE, CLIENT(self), &options, output, &error),
         tensord_output_free(output));
+    return none_or_raise(status, error);
+}
+
+#define TRACE_CAPSULE "tensord.trace"
+
+/* The capsule keeps its connection alive. */
+static void free_trace(PyObject *capsule)
+{
+    tensord_trace_free(PyCapsule_GetPointer(capsule, TRACE_CAPSULE));
+    Py_XDECREF(PyCapsule_GetContext(capsule));
+}
+
+NAMED_FUNCTION(connection_trace)
+{
+    struct tensord_trace_options options = {.size = sizeof(options)};
+    struct tensord_file_options file = {.size = sizeof(file), .on_warning = log_warning};
+    PyObject *peers = NULL;
+    if (!PARSE_NAMED(ARGUMENT("path", as_path, &file.path), ARGUMENT("peers", as_object, &peers)))
+        return NULL;
+    struct arena arena;
+    arena_init(&arena, SIZE_MAX / 2);
+    tensord_trace *trace = NULL;
+    tensord_error *error = NULL;
+    bool is_parsed = parse_strings(peers, "peers", &arena, &options.peers, &options.peer_count);
+    if (is_parsed)
+        WITHOUT_GIL(tensord_trace_start(CLIENT(self), &options, &file, &trace, &error));
+    arena_release(&arena);
+    if (!trace)
+        return is_parsed ? raise_error(error) : NULL;
+    PyObject *capsule = PyCapsule_New(trace, TRACE_CAPSULE, free_trace);
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(self));
+    else
+        tensord_trace_free(trace);
+    return capsule;
+}
+
+PyObject *native_finish_trace(PyObject *Py_UNUSED(module), PyObject *recording)
+{
+    tensord_trace *trace = PyCapsule_GetPointer(recording, TRACE_CAPSULE);
+    if (!trace)
+        return NULL;
+    tensord_error *error = NULL;
+    tensord_status status;
+    WITHOUT_GIL(status = tensord_trace_finish(trace, &error));
     return none_or_raise(status, error);
 }
 

@@ -51,12 +51,13 @@ static const struct {
 } modes[] = {
     {"READ", TENSORD_READ},       {"QUICK_READ", QUICK_READ}, {"PEEK", TENSORD_PEEK},
     {"DECLINE", TENSORD_DECLINE}, {"RENEW", TENSORD_RENEW},   {"MAP", TENSORD_MAP},
-    {"OPEN", TENSORD_OPEN},       {"STAT", TENSORD_STAT},
+    {"OPEN", TENSORD_OPEN},       {"STAT", TENSORD_STAT},     {"TIMED", TIMED_MODE},
 };
 
 static PyMethodDef functions[] = {
     NAMED_METHOD("connect", native_connect),
     NAMED_METHOD("open_output", native_open_output),
+    {"finish_trace", native_finish_trace, METH_O, NULL},
     {"check_apart", native_check_apart, METH_O, NULL},
     {"is_writable", native_is_writable, METH_O, NULL},
     {"copy", native_copy, METH_VARARGS, NULL},

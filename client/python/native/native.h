@@ -17,6 +17,7 @@
 
 /* A mode beside tensord_mode's: a read that needs no work in Python, and so confirms lazily. */
 #define QUICK_READ 100
+#define TIMED_MODE 0x100 /* added to a receive's mode, it stands for TENSORD_TIMED */
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -141,10 +142,10 @@ bool parse_named(PyObject *const *values, Py_ssize_t unnamed, PyObject *names,
     ARGUMENT("site", as_site, &(options).site), ARGUMENT("namespace", as_text, &(options).space), \
         ARGUMENT("name", as_text, &(options).name), ARGUMENT("step", as_int64, &(options).step)
 /* What receives and flows have in common. */
-#define READER_ARGUMENTS(options)                            \
-    ARGUMENT("timeout", as_duration, &(options).timeout_ns), \
-        FLAG("checksum", options, TENSORD_CHECKSUM),         \
-        ARGUMENT("priority", as_priority, &(options).flags), \
+#define READER_ARGUMENTS(options)                                                           \
+    ARGUMENT("timeout", as_duration, &(options).timeout_ns),                                \
+        FLAG("checksum", options, TENSORD_CHECKSUM), FLAG("timed", options, TENSORD_TIMED), \
+        ARGUMENT("priority", as_priority, &(options).flags),                                \
         FLAG("wait_for_peer", options, TENSORD_WAIT_FOR_PEER)
 #define LOOKUP_ARGUMENTS(options)                                                          \
     ARGUMENT("mode", as_uint32, &(options).mode), FLAG("newest", options, TENSORD_NEWEST), \
@@ -204,6 +205,9 @@ PyObject *op_read(PyObject *self, PyObject *unused);
 
 struct tensord_file_options file_options(void); /* with no path yet */
 NAMED_FUNCTION(native_open_output);
+NAMED_FUNCTION(connection_trace);
+void log_warning(void *context, const char *text); /* from any thread, without the GIL */
+PyObject *native_finish_trace(PyObject *module, PyObject *recording);
 NAMED_FUNCTION(op_store);
 NAMED_FUNCTION(connection_publish_file_stream);
 NAMED_FUNCTION(connection_receive_file_stream);
@@ -223,6 +227,7 @@ PyObject *op_details(PyObject *self, PyObject *unused);
 PyObject *op_count(PyObject *self, PyObject *unused);
 PyObject *op_json(PyObject *self, PyObject *unused);
 PyObject *op_reference(PyObject *self, PyObject *unused);
+PyObject *op_timing(PyObject *self, PyObject *unused);
 PyObject *op_warning(PyObject *self, PyObject *unused);
 PyObject *op_is_group(PyObject *self, PyObject *unused);
 PyObject *op_contents(PyObject *self, PyObject *unused);

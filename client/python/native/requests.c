@@ -160,6 +160,8 @@ NAMED_FUNCTION(connection_receive)
                      ARGUMENT("ttl", as_duration, &options.ttl_ns)))
         return NULL;
     *(options.name ? &options.peer : &options.reference) = source;
+    options.flags |= options.mode & TIMED_MODE ? TENSORD_TIMED : 0;
+    options.mode &= ~TIMED_MODE;
     if (options.mode == QUICK_READ) {
         options.mode = TENSORD_READ;
         options.flags |= TENSORD_CONFIRM_LAZILY;
@@ -175,8 +177,10 @@ NAMED_FUNCTION(connection_receive)
     return op_as_receive(result, options.mode, out);
 }
 
-#define FAILURE_ARGUMENTS(options) \
-    ARGUMENT("code", as_uint32, &(options).code), ARGUMENT("message", as_text, &(options).message)
+#define FAILURE_ARGUMENTS(options)                        \
+    ARGUMENT("code", as_uint32, &(options).code),         \
+        ARGUMENT("message", as_text, &(options).message), \
+        ARGUMENT("origin", as_text, &(options).origin)
 
 NAMED_FUNCTION(connection_fail)
 {

@@ -78,6 +78,15 @@ PyObject *op_reference(PyObject *self, PyObject *Py_UNUSED(unused))
     return result_of(self) ? Py_BuildValue("z", tensord_op_reference(OP(self))) : NULL;
 }
 
+PyObject *op_timing(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const struct tensord_result *result = result_of(self);
+    return result ? Py_BuildValue("LLLLL", result->timing.snapshot_ns,
+                                  result->timing.publish_wait_ns, result->timing.buffer_wait_ns,
+                                  result->timing.wire_ns, result->timing.copy_ns)
+                  : NULL;
+}
+
 PyObject *op_warning(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const struct tensord_result *result = result_of(self);

@@ -11,7 +11,7 @@ from ._dtypes import RawTensor
 from ._files import File
 from ._futures import Future
 from ._promise import Promise
-from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo
+from ._refs import Info, MemoryInfo, Received, Ref, TensorInfo, Timing
 from ._shards import Shard
 from ._subscription import Subscription
 from ._table import Archive
@@ -68,6 +68,7 @@ __all__ = [
     "Shard",
     "Subscription",
     "TensorInfo",
+    "Timing",
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",

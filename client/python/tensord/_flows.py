@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from ._files import File, open_output, store
 from ._places import Serialised, wait_for
 from ._plan import Wave, in_waves
 from ._promise import fail_readers
-from ._refs import Ref, name_of, received_of
+from ._refs import Ref, Timing, name_of, received_of
 from ._sites import Sites
 from ._steps import Deadline, Steps, complete
 from ._tensors import place_of, source_view
@@ -46,7 +47,7 @@ def gather(
     deadline = Deadline(timeout)
 
     def start(**more: Any) -> Op:
-        return connection.gather(timeout=deadline.left(), **options, **more)
+        return connection.gather(timeout=deadline.left(), timed=details, **options, **more)
 
     is_subscription, tried = "subscription" in where, None
     sources = where.get("sources") or [(None, where.get("name"), None)]
@@ -61,9 +62,9 @@ def gather(
         plan = opened.entry() and wanted.plan(opened, opened.parts(), len(sources))
         if joins or not wanted.has_dim():  # or else the keys that it joins were not asked for
             warn(opened.warning())
-        start_read = functools.partial(start, opened=opened)
+        start_read, began = functools.partial(start, opened=opened), time.perf_counter()
         try:
-            read = yield from _read(connection, start_read, wanted, plan, peek)
+            reads = yield from _read(connection, start_read, wanted, plan, peek)
             break
         except (NotFoundError, AbortedError, UnavailableError) as error:
             found = opened.details()[0], opened.origin()[1]
@@ -71,7 +72,7 @@ def gather(
             if not (is_subscription or (has_gone and found != tried)):
                 raise
             tried = found
-    peer, name, reference = sources[0]
+    (peer, name, reference), read = sources[0], reads[-1]
     if not plan:
         value = None
     elif wanted.file:
@@ -81,6 +82,8 @@ def gather(
     if not details:
         return value
     got = received_of(value, opened, Ref(reference).address if reference else peer)
+    beside_reads = time.perf_counter() - began - sum(Timing.of(*reads)[1:])
+    got.timing = Timing.of(opened, *reads, own_copy=max(beside_reads, 0))
     got.source = read.origin()[0] or got.source  # a replica may have stood in
     if plan:
         got.missing, got.unexpected = plan.match.missing, plan.match.unexpected
@@ -89,10 +92,10 @@ def gather(
 
 def _read(
     connection: Connection, start: Callable[..., Op], wanted: Wanted, plan: Plan | None, peek: bool
-) -> Steps[Op]:
-    """Returns the last read, which brings the parts and takes the shares. Earlier ones peek."""
+) -> Steps[list[Op]]:
+    """The last read brings the parts and takes the shares. Earlier ones peek."""
     parts, waves = plan.parts if plan else [], in_waves(plan.staged.values() if plan else ())
-    arrived = Wave(connection, wanted)
+    arrived, reads = Wave(connection, wanted), []
     for destinations in waves:
         wave, is_last = Wave(connection, wanted, destinations), destinations is waves[-1]
         read = start(
@@ -111,8 +114,9 @@ def _read(
             wait_for(copies)
         read.check()
         arrived = wave
+        reads.append(read)
     wait_for(arrived.load())
-    return read
+    return reads
 
 
 def broadcast(

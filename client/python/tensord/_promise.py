@@ -7,7 +7,9 @@ import functools
 from types import TracebackType
 
 from . import _native
-from ._sites import Sites, printable
+from ._origins import origin_of
+from ._sites import Sites
+from ._sources import printable
 from ._steps import complete
 from .errors import Error, as_failure
 
@@ -52,4 +54,5 @@ def fail_readers(op: _native.Op, sites: Sites, error: BaseException) -> None:
     """Ends a promise or a stream with `error`, and the stack where that was raised."""
     code, message = as_failure(error)
     with contextlib.suppress(Error):  # the caller's own exception matters more
-        complete(op.finish(site=sites.of_exception(error), code=code, message=printable(message)))
+        site, origin = sites.of_exception(error), origin_of(error)
+        complete(op.finish(site=site, code=code, message=printable(message), origin=origin))

@@ -95,6 +95,7 @@ class Queues(Table):
             priority=priority,
             no_wait=not wait,
             is_left_open=not confirm,
+            timed=details,
         )
         return (
             op,

@@ -129,6 +129,23 @@ def metadata_of(op: _native.Op) -> Any:
         return data
 
 
+class Timing(NamedTuple):
+    """Where a transfer's time went, in seconds."""
+
+    snapshot: float = 0  # the publisher's copy, which may lie within the wait for it
+    publish_wait: float = 0  # with the wait for a link, and one round trip
+    buffer_wait: float = 0  # for a buffer, a registration or its turn to arrive
+    wire: float = 0
+    copy: float = 0  # out of shared memory
+
+    @classmethod
+    def of(cls, *ops: _native.Op, own_copy: float = 0) -> Timing:
+        """Of operations that ran one after another."""
+        snapshots, *others = zip(*(op.timing() for op in ops), strict=True)
+        timing = cls(max(snapshots) / 1e9, *(sum(each) / 1e9 for each in others))
+        return timing._replace(copy=timing.copy + own_copy)
+
+
 class _Fields(NamedTuple):
     value: Any
     step: int
@@ -143,6 +160,7 @@ class Received(_Fields):
     run: str | None = None  # of shards
     missing: Sequence[str] = ()  # keys of `out` that were not published
     unexpected: Sequence[str] = ()  # published keys that `out` does not have
+    timing = Timing()
     _unconfirmed: tuple[_native.Op, Owner] | None = None
 
     def confirm(self) -> None:
@@ -164,6 +182,7 @@ def received_of(value: Any, opened: _native.Op, peer: str | None = None) -> Rece
     got = Received(value, *opened.details(), metadata_of(opened))
     source, got.run, _, _ = opened.origin()
     got.source, got.missing, got.unexpected = source or peer, [], []
+    got.timing = Timing.of(opened)
     return got
 
 

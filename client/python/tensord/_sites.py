@@ -139,5 +139,7 @@ class Sites:
                 frames.append((file, printable(code.co_name), *source, *entered))
                 entered = None, None
         if (count := len(frames) - 2 * _FRAMES_KEPT) > 0:
-            frames[_FRAMES_KEPT:-_FRAMES_KEPT] = [("?", "<frames left out>", "", count, 0, 0, None, None)]
+            frames[_FRAMES_KEPT:-_FRAMES_KEPT] = [
+                ("?", "<frames left out>", "", count, 0, 0, None, None)
+            ]
         return frames, modules

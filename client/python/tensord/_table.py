@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _cluster
+from . import _cluster, _native
+from ._origins import origin_of
 from ._session import Session
-from ._sites import printable
+from ._sources import printable
 from ._steps import complete
-from .errors import as_failure
+from .errors import Error, as_failure
 
 if TYPE_CHECKING:
     from ._native import Site
@@ -61,7 +64,8 @@ class Table(Session):
             raise TypeError(f"`error` must be an exception, not {type(error).__name__}")
         code, message = as_failure(error)
         site = site or self._sites.of_exception(error)
-        complete(self._connection.fail(site=site, code=code, message=printable(message), **options))
+        options |= {"code": code, "message": printable(message), "origin": origin_of(error)}
+        complete(self._connection.fail(site=site, **options))
 
     def drop(self, name: str, step: int | None = 0, *, namespace: str | None = None) -> int:
         """Removes one step of `name`, or with None every step, and says how many there were."""
@@ -96,6 +100,27 @@ class Table(Session):
         while after := pages[-1].get("next"):
             pages.append(self._query(topic, argument=after, **options))
         return [row for page in pages for row in page[field]]
+
+    @contextlib.contextmanager
+    def trace(
+        self, file: str | os.PathLike[str], *, peers: Iterable[str] | bool = False
+    ) -> Iterator[None]:
+        """Records this user's transfers during a `with` block, as a timeline that Perfetto opens.
+
+        It covers this host, and `peers`: a list, or True for those that the daemon has links to.
+        """
+        if isinstance(peers, bool):
+            known = self.status()["peers"] if peers else []
+            peers = [peer["address"] for peer in known if peer["state"] == "up" and peer["address"]]
+        hosts = [peers] if isinstance(peers, str) else list(peers)
+        recording = self._connection.trace(path=os.fsencode(file), peers=hosts)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Error):  # the caller's own exception matters more
+                _native.finish_trace(recording)
+            raise
+        _native.finish_trace(recording)
 
     def status(self) -> dict[str, Any]:
         """What `tensorctl status --json` prints. So it is with `failures`, `waits` and `ping`."""

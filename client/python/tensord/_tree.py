@@ -14,7 +14,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ._sites import printable
+from ._sources import printable
 from .errors import DataLossError, Error, InvalidArgumentError
 
 DEPTH_MAX = 64

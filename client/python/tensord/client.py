@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from ._content import Content
 from ._dtypes import Framework
 from ._files import File, input_of, open_output, store
 from ._futures import Watchers, in_background
+from ._observing import observed
 from ._places import wait_for
 from ._plan import Wave, in_one_piece
 from ._promise import Promise
@@ -25,6 +27,7 @@ from ._refs import (
     Priority,
     Received,
     Ref,
+    Timing,
     hosts_of,
     name_of,
     peer_or_reference,
@@ -33,7 +36,7 @@ from ._refs import (
     with_warning,
 )
 from ._runs import membership
-from ._sites import printable
+from ._sources import printable
 from ._steps import Request, Started, Steps, blocking, complete
 from ._subscription import Subscription
 from ._tensors import mark_written, plain
@@ -81,6 +84,7 @@ def _script_name() -> str | None:
     return printable(name) if name and not name.startswith("-") else None
 
 
+@observed
 class Client(Queues):
     """Made by `connect`. Any thread may use it; a forked child must connect again.
 
@@ -312,6 +316,7 @@ class Client(Queues):
         if details:
             value_of = functools.partial(_with_details, value_of, source)
         read = _native.READ if is_attended else _native.QUICK_READ
+        mode = _native.PEEK if peek else _native.MAP if mapped else read
         # With a sixteenth named argument, Python would build a dict for the call.
         op = self._connection.receive(
             site=site or self._here(),
@@ -320,7 +325,7 @@ class Client(Queues):
             step=step,
             source=reference or peer,
             out=view,
-            mode=_native.PEEK if peek else _native.MAP if mapped else read,
+            mode=mode + _native.TIMED if details else mode,
             newest=newest,
             no_wait=not wait,
             fail_fast=fail_fast,
@@ -642,7 +647,11 @@ def _filled(out: Any, wave: Wave | None, read: Op) -> Any:
 
 
 def _with_details(value_of: Callable[[Op], Any], source: Any, read: Op) -> Received:
-    return received_of(value_of(read), read, source.address if isinstance(source, Ref) else source)
+    start, value = time.perf_counter(), value_of(read)
+    copy = time.perf_counter() - start
+    got = received_of(value, read, source.address if isinstance(source, Ref) else source)
+    got.timing = Timing.of(read, own_copy=copy)
+    return got
 
 
 def _key(source: Ref | str, name: str | None, step: int, namespace: str | None) -> dict[str, Any]:

@@ -42,8 +42,27 @@ START_TEST(long_error_is_cut_between_characters)
     for (int i = 0; i < ERROR_MESSAGE_SIZE; i++)
         error_set(&error, STATUS_UNKNOWN, "%s\xE2\x82\xAC", error.message);
     error_prefix(&error, "%.*s", _i, "abc");
-    ck_assert_uint_gt(strlen(error.message), ERROR_MESSAGE_SIZE - 5);
     ck_assert(utf8_is_valid(bytes_of_string(error.message)));
+    const char *gap = strstr(error.message, "[... ");
+    ck_assert_ptr_nonnull(gap);
+    size_t left_out = strtoul(gap + strlen("[... "), NULL, 10);
+    size_t kept = (size_t)(gap - error.message) + strlen(strchr(gap, ']') + 1);
+    ck_assert_uint_gt(kept, ERROR_MESSAGE_SIZE - 64);
+    ck_assert_uint_eq(kept + left_out, 3 * ERROR_MESSAGE_SIZE + (size_t)_i + strlen(": "));
+}
+END_TEST
+
+START_TEST(shortening_keeps_both_ends_and_counts_every_cut)
+{
+    char text[1000], once[200], twice[100];
+    memset(text, 'm', sizeof(text));
+    text[0] = 'a';
+    text[sizeof(text) - 1] = 'z';
+    struct bytes whole = {(uint8_t *)text, sizeof(text)};
+    ck_assert_ptr_eq(text_shorten(whole, sizeof(text), NULL).data, text);
+    struct bytes cut = text_shorten(text_shorten(whole, sizeof(once), once), sizeof(twice), twice);
+    ck_assert(bytes_equal(cut, bytes_of_string("ammmmmmmmmmmmmmmmmmmmmmmmmmmmmm[... 938 bytes left "
+                                               "out ...]mmmmmmmmmmmmmmmmmmmmmmmmmmmmmmz")));
 }
 END_TEST
 
@@ -83,5 +102,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, json_escapes_what_a_terminal_acts_on_and_keeps_its_meaning);
     tcase_add_loop_test(tests, text_is_repaired_and_escaped, 0, ARRAY_SIZE(samples));
     tcase_add_loop_test(tests, long_error_is_cut_between_characters, 0, 3);
+    tcase_add_test(tests, shortening_keeps_both_ends_and_counts_every_cut);
     tcase_add_loop_test(tests, distance_counts_edits_up_to_the_limit, 0, ARRAY_SIZE(pairs));
 }

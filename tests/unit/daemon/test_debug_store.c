@@ -16,7 +16,7 @@ static struct call_stack shown;
 static void show(struct debug_ticket *ticket, int64_t handle, size_t budget, bool with_source)
 {
     struct bytes encoded = debug_stack_encode(&(struct stack_request){
-        ticket, handle, ROLE_FAILED, "node1", "train.py", 42, "ann", with_source, budget});
+        ticket, handle, ROLE_FAILED, "node1", "train.py", 42, "ann", with_source, budget, {0}});
     ck_assert_uint_le(encoded.size, budget);
     call_stack_release(&shown);
     ck_assert(call_stack_render(&shown, encoded, ROLE_FAILED));
@@ -200,7 +200,8 @@ static const struct {
 } underlines[] = {
     {"\t  y = f(x)\r\n", 7, 11, "\n      y = f(x)\n          ~~~~ <--- HERE"},
     {"\xc3\xa9 = \xce\xbb(x)", 5, 6, "\n      \xc3\xa9 = \xce\xbb(x)\n          ~ <--- HERE"},
-    {"\x1b f(\n  x)", 2, 9, "\n      \\x1b f(\n           ~~ <--- HERE"},
+    {"\x1b f(\n  x)", 2, 9, "\n      \\x1b f(\n           ~~ <--- HERE\n    |   x)"},
+    {"\xe9\x87\x8d = f(x)", 6, 7, "\n      \xe9\x87\x8d = f(x)\n           ~ <--- HERE"},
 };
 
 START_TEST(the_underline_is_under_the_range)
