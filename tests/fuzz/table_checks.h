@@ -1,8 +1,8 @@
 /* What the pickle and archive targets do with the records that they get. */
 #pragma once
 
+#include "common/callstack/places.h"
 #include "common/callstack/traceback.h"
-#include "daemon/report/places.h"
 
 #include <stdlib.h>
 

@@ -151,6 +151,7 @@ class Connection:
         checksum: bool = False,
         priority: str = "normal",
         wait_for_peer: bool = False,
+        timed: bool = False,
         more: bool = False,
         ttl: float | None = None,
     ) -> Op: ...
@@ -169,6 +170,7 @@ class Connection:
         checksum: bool = False,
         priority: str = "normal",
         wait_for_peer: bool = False,
+        timed: bool = False,
         sources: list[Source] | None = None,
         joins: list[tuple[str | None, int]] | None = None,
         hosts: list[str] | None = None,
@@ -189,6 +191,7 @@ class Connection:
         checksum: bool = False,
         priority: str = "normal",
         wait_for_peer: bool = False,
+        timed: bool = False,
         hosts: list[str],
         position: int = 0,
         patience: float | None = None,
@@ -218,6 +221,7 @@ class Connection:
         checksum: bool = False,
         priority: str = "normal",
         wait_for_peer: bool = False,
+        timed: bool = False,
     ) -> Op: ...
     def publish_file_stream(
         self, *, path: bytes, format: int, **as_for_publish_stream: Any

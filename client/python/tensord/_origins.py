@@ -94,7 +94,7 @@ def _remarks(error: BaseException) -> Iterator[str]:
         yield f'    File "{error.filename}", line {error.lineno}'
         yield _SOURCE + error.text.strip()
     if isinstance(error, NameError | AttributeError | ImportError):
-        said = traceback.format_exception_only(error)[0]
+        said = traceback.format_exception_only(type(error), error)[0]
         if advice := re.search(r"Did you .*", said):
             yield f"note: {advice[0]}"
     notes = getattr(error, "__notes__", ())

@@ -11,7 +11,7 @@ from ._files import File, open_output
 from ._index import Choice, part_of
 from ._matching import Match
 from ._places import Place
-from ._sites import printable
+from ._sources import printable
 from ._tensors import mark_written
 from .errors import InvalidArgumentError, NotFoundError
 
