@@ -4,20 +4,12 @@
 #include "daemon/report/log.h"
 #include "daemon/systemd.h"
 
-#include <sys/stat.h>
-
 static void read_files(struct job *job)
 {
     struct reload *reload = CONTAINER_OF(job, struct reload, job);
-    /* A pipe would now be empty, or would never end. */
-    struct stat file;
-    const char *path = reload->source->file;
-    if (path && stat(path, &file) == 0 && !S_ISREG(file.st_mode))
-        reload->is_good =
-            error_set(&reload->error, STATUS_FAILED_PRECONDITION, "%s is not a regular file", path);
-    else
-        reload->is_good = config_load(reload->source, &reload->next, &reload->error) &&
-                          key_file_load(&reload->next, &reload->keys, &reload->error);
+    reload->is_good = config_can_be_read_again(reload->source, &reload->error) &&
+                      config_load(reload->source, &reload->next, &reload->error) &&
+                      key_file_load(&reload->next, &reload->keys, &reload->error);
 }
 
 static void apply(struct reload *reload)

@@ -10,6 +10,7 @@
 #include "daemon/report/log.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 static struct config_entry find(json_t *entries, const char *section, const char *name)
 {
@@ -237,4 +238,12 @@ void config_free(struct settings *settings)
     free(settings->peers);
     free(settings->grants);
     *settings = (struct settings){0};
+}
+
+bool config_can_be_read_again(const struct config_source *source, struct error *error)
+{
+    struct stat file;
+    return !source->file || !strcmp(source->file, "/dev/null") || stat(source->file, &file) < 0 ||
+           S_ISREG(file.st_mode) ||
+           error_set(error, STATUS_FAILED_PRECONDITION, "%s is not a regular file", source->file);
 }

@@ -36,3 +36,6 @@ void config_print_keys(FILE *stream);
 
 /* Frees the contents, and leaves zeros. */
 void config_free(struct settings *settings);
+
+/* Refuses a pipe, which would now be empty or would never end. */
+bool config_can_be_read_again(const struct config_source *source, struct error *error);

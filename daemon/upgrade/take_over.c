@@ -10,7 +10,6 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 bool take_over_is_asked(struct take_over *take_over, int *argc, char ***argv)
 {
@@ -79,13 +78,8 @@ static bool keep_settings(struct take_over *take_over, struct config_source sour
 bool take_over_load_settings(struct take_over *take_over, struct config_source *source,
                              struct settings *settings, struct error *error)
 {
-    if (!read_head(take_over, error))
+    if (!read_head(take_over, error) || !config_can_be_read_again(source, error))
         return false;
-    /* A pipe would now be empty, and so give the defaults. */
-    struct stat file;
-    if (source->file && stat(source->file, &file) == 0 && !S_ISREG(file.st_mode))
-        return error_set(error, STATUS_FAILED_PRECONDITION, "%s is not a regular file",
-                         source->file);
     const char *given = take_over->process->given_socket;
     source->given_socket = given[0] ? given : NULL;
     return config_load(source, settings, error) &&

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._sites import handed
+from .errors import Error
 
 if TYPE_CHECKING:
     from ._native import Site
@@ -40,7 +41,10 @@ class _Transfer:
         code, at = frame.f_code.co_code, frame.f_lasti
         if code[at] == _LOOK_UP and (_HAS_OWN_OPCODE or code[at + 1] & 1):  # it is called at once
             return method
-        return _Handed(method, client._here())
+        try:
+            return _Handed(method, client._here())
+        except Error:  # a closed or inherited client says so when it is called
+            return method
 
 
 class _Handed:
