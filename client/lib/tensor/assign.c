@@ -61,8 +61,12 @@ static bool next_piece(struct walk *walk)
     do {
         while (walk->next_cell < tiling->cell_count) {
             walk->cell = &tiling->cells[walk->next_cell++];
-            if (cut_piece(walk))
-                return true;
+            if (!cut_piece(walk))
+                continue;
+            size_t ahead = walk->next_cell + SHARDS_AHEAD;
+            if (ahead < tiling->cell_count && tiling->cells[ahead].holder_count)
+                shard_prefetch(tiling->cells[ahead].holders);
+            return true;
         }
         walk->next_cell = 0;
     } while (turn_to_next_box(walk));

@@ -83,7 +83,7 @@ static void add_shard(struct atlas_entry *entry, const struct tensord_tensor *te
     const struct tensord_tensor *whole = &entry->tiling.whole;
     struct tensord_shard box = manifest_shard(tensor);
     struct shard *shard = &entry->shards[entry->shard_count++];
-    *shard = (struct shard){tensor, box.offset, source};
+    *shard = (struct shard){tensor, tensor->dims, box.offset, source};
     if (!entry->dissenter && (tensor->dtype != whole->dtype || tensor->rank != whole->rank ||
                               memcmp(box.shape, whole->dims, whole->rank * sizeof(uint64_t)) != 0))
         entry->dissenter = shard;

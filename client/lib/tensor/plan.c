@@ -26,6 +26,11 @@ static const struct tensord_tensor *tensor_at(const struct plan_source *source, 
     return source->manifest ? &source->manifest->tensors[position] : source->tensor;
 }
 
+static struct shard shard_of(const struct tensord_tensor *tensor, size_t source)
+{
+    return (struct shard){tensor, tensor ? tensor->dims : NULL, NULL, source};
+}
+
 static int compare_shards(const void *a, const void *b)
 {
     const struct shard *first = a;
@@ -47,7 +52,7 @@ static bool list_shards(struct shard_list *list, struct error *error)
         return error_no_memory(error);
     for (size_t i = 0; i < plan->source_count; i++)
         for (size_t j = 0; j < count_tensors(&plan->sources[i]); j++)
-            list->shards[list->count++] = (struct shard){tensor_at(&plan->sources[i], j), NULL, i};
+            list->shards[list->count++] = shard_of(tensor_at(&plan->sources[i], j), i);
     qsort(list->shards, list->count, sizeof(struct shard), compare_shards);
     return true;
 }
@@ -59,8 +64,7 @@ static const struct shard *find_first(const struct shard_list *list, const char 
     if (!list->shards) {
         const struct plan_source *source = list->plan->sources;
         const struct tensord_tensor *unnamed = *name ? NULL : source->tensor;
-        *only = (struct shard){.tensor = source->manifest ? manifest_find(source->manifest, name)
-                                                          : unnamed};
+        *only = shard_of(source->manifest ? manifest_find(source->manifest, name) : unnamed, 0);
         return only->tensor ? only : NULL;
     }
     size_t low = 0;

@@ -23,7 +23,8 @@ static void find_loops(const struct tensord_tensor *tensor, unsigned bits, const
                        const uint64_t *extents, struct loops *loops)
 {
     uint64_t stride = bits;
-    *loops = (struct loops){.length = bits};
+    loops->start = loops->depth = 0;
+    loops->length = bits;
     for (size_t i = tensor->rank; i--; stride *= tensor->dims[i]) {
         struct loop *inner = loops->depth ? &loops->loops[loops->depth - 1] : NULL;
         loops->start += starts[i] * stride;

@@ -40,7 +40,7 @@ static uint64_t start_of(const struct shard *shard, size_t dim)
 
 static uint64_t stop_of(const struct shard *shard, size_t dim)
 {
-    return start_of(shard, dim) + shard->tensor->dims[dim];
+    return start_of(shard, dim) + shard->dims[dim];
 }
 
 static int compare_starts(const void *a, const void *b, void *dim)
@@ -170,7 +170,7 @@ static void add_to_identity(struct identity *identity, const struct shard *shard
 static bool is_whole(const struct tiling *tiling, const struct shard *shard)
 {
     size_t size = tiling->whole.rank * sizeof(uint64_t);
-    return !size || memcmp(shard->tensor->dims, tiling->whole.dims, size) == 0;
+    return !size || memcmp(shard->dims, tiling->whole.dims, size) == 0;
 }
 
 bool tiling_make(struct tiling *tiling, struct shard *shards, size_t count, struct arena *arena,
@@ -180,6 +180,8 @@ bool tiling_make(struct tiling *tiling, struct shard *shards, size_t count, stru
     size_t kept = 0;
     *tiling = (struct tiling){.whole = tiling->whole};
     for (size_t i = 0; i < count; i++) {
+        if (i + SHARDS_AHEAD < count)
+            shard_prefetch(&shards[i + SHARDS_AHEAD]);
         /* Strings of one shape can differ in size, and are then no replicas. */
         bool has_all = is_whole(tiling, &shards[i]);
         if (has_all ? shards[i].tensor->bytes != tiling->whole.bytes : !shards[i].tensor->bytes)

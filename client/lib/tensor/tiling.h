@@ -9,9 +9,21 @@
 /* One source's box of a tensor. */
 struct shard {
     const struct tensord_tensor *tensor;
+    const uint64_t *dims;   /* the tensor's, at hand */
     const uint64_t *offset; /* in the whole tensor; NULL: all zeros */
     size_t source;
 };
+
+/* One tensor's shards lie in different manifests, so each is a cache miss unless asked for early.
+ */
+#define SHARDS_AHEAD 8
+static inline void shard_prefetch(const struct shard *shard)
+{
+    __builtin_prefetch(shard->tensor);
+    __builtin_prefetch(&shard->tensor->offset);
+    __builtin_prefetch(shard->offset);
+    __builtin_prefetch(shard->dims);
+}
 
 struct cell {
     const uint64_t *bounds; /* start and stop along each dimension; NULL: the whole tensor */
