@@ -62,7 +62,7 @@ struct census {
 
 void census_release(struct census *census);
 
-bool census_add(struct census *census, size_t host, uint64_t boot, const Pb__News *news,
+bool census_add(struct census *census, size_t position, uint64_t boot, const Pb__News *news,
                 int64_t now, struct error *error);
 
 /* It turned out to have gone. */

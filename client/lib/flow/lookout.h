@@ -61,8 +61,8 @@ void lookout_ask(struct lookout *lookout);
 /* A flow that winds down calls this too, so as not to wait for a daemon that is frozen. */
 void lookout_stop(struct lookout *lookout);
 
-/* A read has found that the host is down. */
-void lookout_mark_down(struct lookout *lookout, size_t host, const tensord_error *why);
+/* A read has found that the host at this position is down. */
+void lookout_mark_down(struct lookout *lookout, size_t position, const tensord_error *why);
 
 size_t lookout_count(const struct lookout *lookout, enum host_state state);
 

@@ -57,7 +57,7 @@ bool search_advance(struct search *search);
 
 /* A request to this source has failed. If that says that it or its host has gone, this notes it and
  * returns true. */
-bool search_note_loss(struct search *search, size_t source, const tensord_error *why);
+bool search_note_loss(struct search *search, size_t position, const tensord_error *why);
 
 /* Drops what it has found, so that search_advance looks again. */
 void search_again(struct search *search);

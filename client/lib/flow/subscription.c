@@ -38,11 +38,11 @@ static bool fill(tensord_subscription *subscription,
 
 tensord_status tensord_subscribe(tensord_client *client,
                                  const struct tensord_subscribe_options *given_options,
-                                 tensord_subscription **result, tensord_error **error_out)
+                                 tensord_subscription **subscription_out, tensord_error **error_out)
 {
     struct tensord_subscribe_options options;
     struct error error;
-    *result = NULL;
+    *subscription_out = NULL;
     if (!api_read_options(&options, sizeof(options), given_options, &error))
         return api_fail(&error, error_out);
     tensord_subscription *subscription = calloc(1, sizeof(*subscription));
@@ -57,7 +57,7 @@ tensord_status tensord_subscribe(tensord_client *client,
         tensord_subscription_free(subscription);
         return api_fail(&error, error_out);
     }
-    *result = subscription;
+    *subscription_out = subscription;
     return TENSORD_OK;
 }
 
