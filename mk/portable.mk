@@ -11,8 +11,10 @@ WHEEL_CFLAGS ?= -O2
 PORTABLE_WHEEL := $(BUILD)/dist/tensord-$(VERSION)-cp310-abi3-$(WHEEL_PLATFORM).whl
 
 # Only the headers of these Debian packages are used.
-HEADER_PACKAGES := libbsd-dev libdlpack-dev libibverbs-dev
-BORROWED_HEADERS := $(addprefix /usr/include/,bsd dlpack infiniband rdma)
+HEADER_PACKAGES := libbsd-dev libdlpack-dev libhwloc-dev libibverbs-dev
+BORROWED_HEADERS := $(addprefix /usr/include/,bsd dlpack hwloc hwloc.h infiniband rdma)
+# Debian keeps one of hwloc's headers apart, in a folder whose name is taken.
+HWLOC_CONFIG := /usr/include/x86_64-linux-gnu/hwloc
 
 .PHONY: wheel-portable wheel-tools wheel-test-environments test-wheel-portable
 wheel-tools:
@@ -22,14 +24,14 @@ $(INIH_SOURCE)/ini.c:
 	@mk/portable/fetch_debian.sh $(@D) trixie source libinih
 
 $(WHEEL_BUILD)/libinih.a: $(INIH_SOURCE)/ini.c | wheel-tools
-	@mkdir -p $(@D)/include
+	@mkdir -p $(@D)/include/x86_64 && ln -sf $(HWLOC_CONFIG) $(@D)/include/x86_64
 	@ln -sf $(BORROWED_HEADERS) $(INIH_SOURCE)/ini.h $(@D)/include
 	@$(WHEEL_CC) $(WHEEL_CFLAGS) -fPIC $(HARDENING) -c -o $(@D)/ini.o $<
 	@$(AR) rcs $@ $(@D)/ini.o
 
 # This gcc warns of missing fields in initializers that name their fields.
 WHEEL_FLAGS = CC=$(WHEEL_CC) CFLAGS='$(WHEEL_CFLAGS) -Wno-missing-field-initializers' \
-	CPPFLAGS='-isystem $(WHEEL_BUILD)/include -isystem $(WHEEL_TOOLS)/include' \
+	CPPFLAGS='$(addprefix -isystem ,$(addprefix $(WHEEL_BUILD)/include,/ /x86_64) $(WHEEL_TOOLS)/include)' \
 	LDFLAGS='-L$(WHEEL_BUILD) -L$(WHEEL_TOOLS)/lib -Wl,-rpath-link,$(WHEEL_TOOLS)/lib'
 
 # setuptools gets a folder of its own, since it packs whatever an earlier build left in its usual one.
