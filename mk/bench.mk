@@ -2,8 +2,12 @@
 # part on two real hosts instead of the lab.
 BENCH := $(BUILD)/tests/bench
 
-$(BENCH)/protocol: %: %.o $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
-	@$(LINK) -o $@ $^ $(COMMON_LIBS)
+# As prerequisites before libdaemon.a, and with the flag, these take the place of libibverbs.
+COSTLESS_ADAPTERS := $(call objects,$(call sources,tests/bench/costless))
+COSTLESS_FLAGS := -Wl,--wrap=open
+
+$(BENCH)/protocol: %: %.o $(BENCH)/protocol_end.o $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
+	@$(LINK) -o $@ $^ $(DAEMON_LIBS)
 
 $(BENCH)/floors: %: %.o
 	@$(LINK) -o $@ $^ -lssl -lcrypto
