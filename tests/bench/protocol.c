@@ -73,12 +73,13 @@ static void run_batch(const struct tensor_meta *meta, int64_t first_step)
         sender.writes[i]->posted = TENSOR_BYTES;
         rendezvous_on_written(sender.end.peer, sender.writes[i], NULL);
     }
+    end_finish_turn(&sender.end);
     int64_t served = cpu_time();
     for (size_t i = 0; i < sender.write_count; i++)
         rendezvous_on_content(reader.end.peer, sender.written[i], TENSOR_BYTES);
-    rendezvous_on_events_written(reader.end.rv, &reader.end.caller, 0);
     sender.write_count = 0;
     deliver(&sender, &reader);
+    end_finish_turn(&reader.end);
     sender.end.busy += served - asked;
     reader.end.busy += asked - start + cpu_time() - served;
 }

@@ -107,6 +107,13 @@ size_t end_read(struct protocol_end *end, struct bytes stream)
     return at;
 }
 
+void end_finish_turn(struct protocol_end *end)
+{
+    rendezvous_on_events_written(end->rv, &end->caller, 0);
+    if (monotonic_now() >= end->wake_time)
+        rendezvous_on_time(end->rv);
+}
+
 void end_finish_round(struct protocol_end *end, int round, uint64_t units)
 {
     end->per_round[round] = (double)end->busy / (double)units;

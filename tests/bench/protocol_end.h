@@ -34,6 +34,9 @@ void end_receive(struct protocol_end *end, int64_t step, const struct tensor_met
 /* Handles the whole messages at the front of `stream`, and returns their size. */
 size_t end_read(struct protocol_end *end, struct bytes stream);
 
+/* What a daemon does once in each turn of its loop. */
+void end_finish_turn(struct protocol_end *end);
+
 void end_finish_round(struct protocol_end *end, int round, uint64_t units);
 double end_median(struct protocol_end *end);
 
