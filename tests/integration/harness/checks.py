@@ -11,7 +11,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 WAIT = PATIENCE / 2  # for what should take a moment
 
-FINDING = re.compile(r"\w+Sanitizer[: ]|runtime error:|Assertion .* failed")
+FINDING = re.compile(r"\w+Sanitizer[: ]|runtime error:|Assertion .* failed|strict adapter: ")
 
 
 class Failure(Exception):

@@ -9,11 +9,12 @@ PATIENT = {"timeouts.peer": "60s", "timeouts.grace": "30s"}
 
 
 class Cluster:
-    def __init__(self, hosts, transport):
-        self.hosts, self.transport = hosts, transport
+    def __init__(self, hosts, transport, env=None):
+        """`env` is for every daemon."""
+        self.hosts, self.transport, self.env = hosts, transport, env or {}
         self.daemons = []
 
-    def daemon(self, settings=None, on=0, start=True, build=None, **options):
+    def daemon(self, settings=None, on=0, start=True, build=None, env=None, **options):
         """A new daemon on hosts[on], stopped and checked after the test. See Daemon for options.
 
         With `build`, the daemon, its clients and tensorctl are the programs in that folder.
@@ -23,7 +24,8 @@ class Cluster:
             "daemon.name": f"node{len(self.daemons) + 1}",
             "daemon.transport": self.transport,
         }
-        self.daemons.append(Daemon(host, {**defaults, **(settings or {})}, **options))
+        env = {**self.env, **(env or {})}
+        self.daemons.append(Daemon(host, {**defaults, **(settings or {})}, env=env, **options))
         return self.daemons[-1].start() if start else self.daemons[-1]
 
     def pair(self, settings=None, **options):

@@ -11,6 +11,7 @@ from lab.guests import CHECKOUT, Lab
 
 from harness.cluster import Cluster, SharedCluster
 from harness.host import Host, agent_host, namespace_hosts, ssh_host
+from harness.strict import PROFILES, strict_adapter
 
 RDMA = pytest.param("rdma", marks=pytest.mark.lab)
 MARKERS = {
@@ -19,6 +20,8 @@ MARKERS = {
     "root": "needs root, which it has in the lab",
     "no_tsan": "needs more memory than ThreadSanitizer shadows, or a signal that it holds back",
     "long": "runs only with --long",
+    "strict": "runs only with --strict-adapter",
+    "plain_rxe": "expects what only Soft-RoCE reports, so never runs with --strict-adapter",
 }
 serials = itertools.count(1)
 
@@ -32,11 +35,16 @@ def pytest_addoption(parser):
     )
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption("--lab-memory", type=int, default=2048, metavar="MIB", help="of each guest")
+    parser.addoption(
+        "--strict-adapter", choices=PROFILES, help="preload it in the lab's daemons, as this adapter"
+    )
     parser.addoption("--seed", type=int, default=1, help="of the chaos test")
 
 
 def pytest_configure(config):
     os.environ.setdefault("TSAN_OPTIONS", "atexit_sleep_ms=0")  # or each exit takes a second
+    if config.option.strict_adapter and config.option.hosts:
+        raise pytest.UsageError("--strict-adapter works only in the lab, so not with --hosts")
     for marker, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
 
@@ -52,6 +60,13 @@ def cannot_run(item, config):
     return None
 
 
+def belongs_to_another_run(item, config):
+    marked = item.get_closest_marker
+    if marked("long") and not config.option.long:
+        return True
+    return marked("plain_rxe" if config.option.strict_adapter else "strict")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     left_out = []
@@ -60,7 +75,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("lab")
         if "cuttable" in item.fixturenames:
             item.add_marker("root")
-        if item.get_closest_marker("long") and not config.option.long:
+        if belongs_to_another_run(item, config):
             left_out.append(item)
         elif reason := cannot_run(item, config):
             left_out.append(item)
@@ -121,8 +136,18 @@ def hosts_for(request, transport):
     return (request.getfixturevalue("host"),) * 2
 
 
+def adapter_for(request, hosts, transport):
+    """Tests that change the guests' devices name them, so there the layer keeps the names."""
+    profile = request.config.option.strict_adapter
+    if not profile or transport != "rdma":
+        return {}
+    marked = request.node.get_closest_marker
+    return strict_adapter(hosts, profile, one_to_one=marked("guests") and not marked("strict"))
+
+
 def private_cluster(request, hosts, transport):
-    with contextlib.closing(Cluster(hosts, transport)) as cluster:
+    env = adapter_for(request, hosts, transport)
+    with contextlib.closing(Cluster(hosts, transport, env)) as cluster:
         show_logs_on_failure(request, cluster)
         yield cluster
 
@@ -164,8 +189,9 @@ def shared_tcp(host):
 
 
 @pytest.fixture(scope="session")
-def shared_rdma(rdma_hosts):
-    with contextlib.closing(SharedCluster(rdma_hosts, "rdma")) as cluster:
+def shared_rdma(request, rdma_hosts):
+    env = adapter_for(request, rdma_hosts, "rdma")
+    with contextlib.closing(SharedCluster(rdma_hosts, "rdma", env)) as cluster:
         yield cluster
 
 

@@ -1,0 +1,26 @@
+# The lab's tests under the strict adapter; see docs/testing.md. PROFILES=NAME picks a profile.
+PROFILES ?= connectx-ib connectx-roce broadcom
+
+$(BUILD)/libstrict.so: $(call objects,$(call sources,tests/lab/strict)) tests/lab/strict/exports.map
+	@echo "LD $@"
+	@$(LINK) -shared -Wl,-z,defs,--version-script=$(filter %.map,$^) -o $@ $(filter %.o,$^) -lxxhash
+
+$(BUILD)/planted-faults: $(BUILD)/tests/lab/planted_faults.o
+	@echo "LD $@"
+	@$(LINK) -o $@ $^ -libverbs
+
+.PHONY: strict-programs test-strict test-strict-long
+strict-programs: $(BUILD)/libstrict.so $(BUILD)/planted-faults
+
+ifeq ($(VARIANT),)
+test-strict test-strict-long:
+	@$(MAKE) VARIANT=audit $@
+else
+test-strict: tested-programs strict-programs
+	@$(INTEGRATION) --strict-adapter=connectx-ib -m lab $(PYTEST_FLAGS)
+
+test-strict-long: tested-programs strict-programs
+	@status=0; for profile in $(PROFILES); do echo "=== $$profile"; \
+		$(INTEGRATION) --strict-adapter=$$profile -m lab $(PYTEST_FLAGS) || status=1; \
+	done; exit $$status
+endif
