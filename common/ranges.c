@@ -155,14 +155,14 @@ struct range_list *range_list_slice(const struct range_list *list, uint64_t star
     return slice;
 }
 
-static struct piece piece_at(const struct range_list *list, size_t *hint, uint64_t position,
-                             uint64_t limit)
+static inline struct piece piece_at(const struct range_list *list, size_t *hint, uint64_t position,
+                                    uint64_t limit)
 {
     AUDIT(position < list->bytes);
-    *hint = find_range(list, *hint, position);
+    *hint = list->count == 1 ? 0 : find_range(list, *hint, position);
     const struct range *range = &list->ranges[*hint];
     uint64_t inside = position - range->start;
-    uint64_t number = range->count == 1 ? 0 : inside / range->length;
+    uint64_t number = range->count == 1 ? 0 : quick_quotient(inside, range->length);
     inside -= number * range->length;
     uint64_t slot = range->indexes ? range->indexes[number] : number;
     return (struct piece){range->memory, range->offset + slot * range->stride + inside,

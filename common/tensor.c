@@ -11,8 +11,9 @@ static bool is_plain_ascii(struct bytes text)
     const uint64_t ones = UINT64_MAX / 0xFF;
     uint64_t seen = 0; /* a byte's top bit ends up set if it is 0 or above 127 */
     size_t at = 0;
-    for (uint64_t word; at + sizeof(word) <= text.size; at += sizeof(word)) {
-        memcpy(&word, text.data + at, sizeof(word));
+    /* The last word overlaps the one before it. */
+    for (uint64_t word; text.size >= sizeof(word) && at < text.size; at += sizeof(word)) {
+        memcpy(&word, text.data + MIN(at, text.size - sizeof(word)), sizeof(word));
         seen |= word | (word - ones);
     }
     for (; at < text.size; at++)

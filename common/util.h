@@ -64,6 +64,12 @@ static inline bool bytes_start_with(struct bytes whole, struct bytes prefix)
            bytes_equal((struct bytes){whole.data, prefix.size}, prefix);
 }
 
+/* For hot paths. A division takes up to 90 cycles, and most sizes are powers of two. */
+static inline uint64_t quick_quotient(uint64_t dividend, uint64_t divisor)
+{
+    return divisor & (divisor - 1) ? dividend / divisor : dividend >> __builtin_ctzll(divisor);
+}
+
 static inline int64_t monotonic_now(void)
 {
     struct timespec now;

@@ -207,9 +207,27 @@ static bool load_answer(const uint8_t *input, struct bytes tail, struct wire_mes
     return load_meta(input, trailer->meta, message, &storage->meta, error);
 }
 
+/* Every transfer ends with a notice that has only its first field, a varint. This spares it
+ * protobuf-c's general parser. */
+static bool load_bare_number(struct bytes tail, uint64_t *number)
+{
+    const uint8_t first_field = 1 << 3, more = 0x80;
+    if (tail.size < 2 || tail.size > 1 + 64 / 7 || tail.data[0] != first_field)
+        return false;
+    *number = 0;
+    for (size_t i = 1; i < tail.size; i++) {
+        *number |= (uint64_t)(tail.data[i] & ~more) << 7 * (i - 1);
+        if (!(tail.data[i] & more))
+            return i == tail.size - 1;
+    }
+    return false;
+}
+
 static bool load_notice(struct bytes tail, struct wire_message *message,
                         struct wire_storage *storage, struct error *error)
 {
+    if (load_bare_number(tail, &message->number))
+        return true;
     const Pb__Notice *notice = unpack(&pb__notice__descriptor, tail, storage, error);
     if (!notice)
         return false;

@@ -7,6 +7,8 @@
 
 /* The code and the tags and sizes of the two other fields. */
 #define STATUS_OVERHEAD 17
+/* A tag and a varint. */
+#define FIELD_SIZE_MAX 15
 
 static const struct tensor_meta unknown_meta = {.dtype = DTYPE_NONE};
 
@@ -68,16 +70,27 @@ static void store_fixed_part(uint8_t *output, const struct wire_message *message
         store_meta(output, message->meta ? message->meta : &unknown_meta);
 }
 
+static size_t append_unchecked(const ProtobufCMessage *part, size_t at, uint8_t *output)
+{
+    size_t size = protobuf_c_message_pack(part, output + at + SIZE_PREFIX);
+    store_le(output + at, SIZE_PREFIX, size);
+    return at + SIZE_PREFIX + size;
+}
+
 /* Appends the protobuf with its size, if there is room, and returns where it would end. */
 static size_t append(const ProtobufCMessage *part, size_t at, uint8_t *output, size_t capacity)
 {
-    size_t size = protobuf_c_message_get_packed_size(part);
-    size_t end = at + SIZE_PREFIX + size;
-    if (end <= capacity) {
-        store_le(output + at, SIZE_PREFIX, size);
-        protobuf_c_message_pack(part, output + at + SIZE_PREFIX);
-    }
-    return end;
+    size_t end = at + SIZE_PREFIX + protobuf_c_message_get_packed_size(part);
+    return end <= capacity ? append_unchecked(part, at, output) : end;
+}
+
+/* The same for one that has only numbers, and `bytes` in its strings. It seldom needs measuring. */
+static size_t append_flat(const ProtobufCMessage *part, size_t bytes, size_t at, uint8_t *output,
+                          size_t capacity)
+{
+    size_t most = SIZE_PREFIX + (size_t)part->descriptor->n_fields * FIELD_SIZE_MAX + bytes;
+    return at + most <= capacity ? append_unchecked(part, at, output)
+                                 : append(part, at, output, capacity);
 }
 
 static bool has_options(const struct wire_message *message)
@@ -131,8 +144,10 @@ static size_t append_request_trailer(const struct wire_message *message, uint8_t
     trailer.targets = bytes_to_proto(message->target.scatter);
     trailer.capacity = message->capacity;
     trailer.part_start = message->part_start;
-    return has_options(message) ? append_with_options(trailer, message, output, capacity)
-                                : append(&trailer.base, WIRE_FIXED_SIZE, output, capacity);
+    if (has_options(message))
+        return append_with_options(trailer, message, output, capacity);
+    return append_flat(&trailer.base, trailer.user.len + trailer.targets.len, WIRE_FIXED_SIZE,
+                       output, capacity);
 }
 
 /* Details are binary, so they go whole or not at all. */
@@ -192,7 +207,8 @@ static size_t encode_notice(const struct wire_message *message, uint8_t *output,
     notice.chain = bytes_to_proto(message->chain);
     if (capacity >= NOTICE_HEAD)
         store_le(output, NOTICE_HEAD, message->type);
-    return append(&notice.base, NOTICE_HEAD, output, capacity);
+    return append_flat(&notice.base, notice.message.len + notice.stack.len, NOTICE_HEAD, output,
+                       capacity);
 }
 
 size_t wire_encode(const struct wire_message *message, uint8_t *output, size_t capacity)

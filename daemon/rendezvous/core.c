@@ -38,6 +38,9 @@ void rendezvous_free(struct rendezvous *rv)
     AUDIT(RB_EMPTY(&rv->accounts) && !rv->counters->arriving_bytes);
     AUDIT(RB_EMPTY(&rv->names) && LIST_EMPTY(&rv->peers) && ordered_is_empty(&rv->receives));
     AUDIT(!rv->counters->tensors && !rv->counters->parked_requests && !rv->counters->receives);
+    spares_release(&rv->spare_publications);
+    spares_release(&rv->spare_receives);
+    spares_release(&rv->spare_serves);
     free(rv);
 }
 

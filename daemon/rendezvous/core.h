@@ -6,6 +6,7 @@
 #include "daemon/rendezvous/admission.h"
 #include "daemon/rendezvous/link.h"
 #include "daemon/rendezvous/rendezvous.h"
+#include "daemon/rendezvous/spares.h"
 
 #include <bsd/sys/queue.h>
 
@@ -56,6 +57,8 @@ struct rendezvous {
     uint64_t wanted_routes;
     size_t abandoned_digests; /* of serves that have ended */
     LIST_HEAD(, rv_peer) peers;
+
+    struct spares spare_publications, spare_receives, spare_serves;
 };
 
 struct rv_peer {

@@ -46,7 +46,8 @@ static void destroy(struct rendezvous *rv, struct publication *publication)
     cause_unref(publication->revocation);
     ordered_remove(&caller->publications, &publication->in_caller);
     caller_unref(caller);
-    free(publication);
+    spares_put(&rv->spare_publications, publication,
+               sizeof(*publication) + publication->user_data.size);
 }
 
 static void release_if_unused(struct rendezvous *rv, struct publication *publication)
@@ -439,7 +440,8 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
                                     const struct publish_request *request)
 {
     struct account *account = call->site.caller->account;
-    struct publication *publication = malloc(sizeof(*publication) + request->user_data.size);
+    struct publication *publication =
+        spares_take(&rv->spare_publications, sizeof(*publication) + request->user_data.size);
     struct name *name = publication ? name_hold(rv, &call->key) : NULL;
     struct tensor_key base_key = {
         call->key.space, {call->key.name.data, request->label.member_of}, 0};

@@ -78,6 +78,12 @@ void receive_catch_up(struct receive *receive)
     bytes_free(&receive->user_data);
 }
 
+/* The key's text follows the record. It is rounded up, so that a spare record usually fits. */
+static size_t record_size(const struct tensor_key *key, struct bytes question)
+{
+    return sizeof(struct receive) + roundup(key->space.size + key->name.size + question.size, 64);
+}
+
 void receive_free_if_unused(struct receive *receive)
 {
     struct rendezvous *rv = receive->rv;
@@ -102,7 +108,7 @@ void receive_free_if_unused(struct receive *receive)
     bytes_free(&receive->deadlock);
     cause_unref(receive->cause);
     caller_unref(receive->site.caller);
-    free(receive);
+    spares_put(&rv->spare_receives, receive, record_size(&receive->key, receive->question));
 }
 
 const char *receive_phase(const struct receive *receive)
@@ -372,7 +378,7 @@ struct receive *receive_new(struct rendezvous *rv, const struct call *call,
     if (key.space.size == 0)
         key.space = bytes_of_string(call->site.caller->user);
     struct receive *receive =
-        malloc(sizeof(*receive) + key.space.size + key.name.size + request->question.size);
+        spares_take(&rv->spare_receives, record_size(&key, request->question));
     if (!receive)
         return NULL;
     memset(receive, 0, offsetof(struct receive, meta.dims));

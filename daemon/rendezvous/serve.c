@@ -50,7 +50,7 @@ static void destroy(struct serve *serve)
     rv->counters->parked_requests--;
     serve->account->parked_requests--;
     account_unref(serve->account);
-    free(serve);
+    spares_put(&rv->spare_serves, serve, sizeof(*serve));
 }
 
 static void send_settled(struct rv_peer *peer, uint64_t id, uint64_t posted, const char *account,
@@ -177,7 +177,7 @@ static bool take_key(struct serve *serve, const struct wire_message *message, st
 struct serve *serve_new(struct rv_peer *peer, uint64_t id, struct bytes user)
 {
     struct rendezvous *rv = peer->rv;
-    struct serve *serve = malloc(sizeof(*serve));
+    struct serve *serve = spares_take(&rv->spare_serves, sizeof(*serve));
     struct account *account = serve ? account_hold(rv, user) : NULL;
     if (!account) {
         free(serve);

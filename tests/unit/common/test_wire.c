@@ -133,6 +133,25 @@ START_TEST(frame_size_is_known_from_any_prefix_or_not_yet)
 }
 END_TEST
 
+START_TEST(a_notice_survives_with_a_number_of_any_length_in_a_buffer_of_any_size)
+{
+    for (int bits = 0; bits <= 64; bits++) {
+        struct wire_message notice = {WIRE_SETTLE, .number = bits ? UINT64_MAX >> (64 - bits) : 0,
+                                      .posted = (uint64_t)_i};
+        struct wire_message decoded = round_trip(&notice);
+        ck_assert(decoded.number == notice.number && decoded.posted == notice.posted);
+        size_t size = wire_encode(&notice, NULL, 0);
+        for (size_t capacity = 0; capacity < 128; capacity++) {
+            encoded[capacity] = 0xEE;
+            ck_assert(wire_encode(&notice, encoded, capacity) == size && encoded[capacity] == 0xEE);
+        }
+    }
+    struct bytes unfinished = encode(&(struct wire_message){WIRE_SETTLE, .number = 1});
+    encoded[unfinished.size - 1] |= 0x80;
+    assert_refused(unfinished, "not a valid Notice");
+}
+END_TEST
+
 START_TEST(damaged_messages_are_refused_by_cause)
 {
     static const struct {
@@ -228,6 +247,8 @@ void add_tests(TCase *tests)
                         ARRAY_SIZE(shapes));
     tcase_add_loop_test(tests, long_status_is_shortened_between_characters, 0, 3);
     tcase_add_loop_test(tests, frame_size_is_known_from_any_prefix_or_not_yet, 0, 3);
+    tcase_add_loop_test(
+        tests, a_notice_survives_with_a_number_of_any_length_in_a_buffer_of_any_size, 0, 2);
     tcase_add_test(tests, damaged_messages_are_refused_by_cause);
     if (glob("../shared/vectors/*.json", 0, NULL, &vectors) == 0)
         tcase_add_loop_test(tests, tensorflows_own_messages_agree, 0, (int)vectors.gl_pathc);
