@@ -1,5 +1,6 @@
 /* The daemon makes most checks, since it is the daemon's rights and limits that count. Here are
  * those for when it cannot be asked. */
+#include "client/cli/bench/hardware_report.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/session.h"
@@ -94,9 +95,12 @@ static void ask_daemon(struct session *session, json_t *checks)
     json_decref(answer);
 }
 
-static bool report(const struct invocation *call, json_t *checks, struct error *error)
+/* `answer` has the checks. */
+static bool report(const struct invocation *call, struct hardware_report *full, json_t *answer,
+                   struct error *error)
 {
     bool as_json = flag_is_set(call, &json_flag);
+    const json_t *checks = json_object_get(answer, "checks");
     const json_t *first_failed = NULL;
     size_t failed = 0;
     size_t i;
@@ -112,7 +116,10 @@ static bool report(const struct invocation *call, json_t *checks, struct error *
         if (*member_text(check, "remedy"))
             print_line(stdout, "      -> %s", member_text(check, "remedy"));
     }
-    if (as_json && !print_json(json_pack("{sb sO}", "ok", !failed, "checks", checks), error))
+    json_object_set_new(answer, "ok", json_boolean(!failed));
+    if (flag_is_set(call, &full_flag) && !hardware_report_finish(full, answer, error))
+        return false;
+    if (as_json && !print_json(json_incref(answer), error))
         return false;
     return !failed ||
            error_set(error, STATUS_FAILED_PRECONDITION, "%zu of %zu checks failed, first \"%s\"",
@@ -122,22 +129,27 @@ static bool report(const struct invocation *call, json_t *checks, struct error *
 static enum exit_code run(const struct invocation *call, struct error *error)
 {
     struct session session;
+    struct hardware_report full = {0};
     if (!session_init(&session, call, error) ||
-        (call->arguments[0] && !check_peer(call->arguments[0], error)))
+        (call->arguments[0] && !check_peer(call->arguments[0], error)) ||
+        !hardware_report_prepare(&full, &session, error))
         return EXIT_USAGE;
-    json_t *checks = json_array();
-    if (!checks)
+    json_t *answer = json_pack("{sb s[]}", "ok", false, "checks");
+    if (!answer)
         return exit_code_of(error_no_memory(error));
 
+    json_t *checks = json_object_get(answer, "checks");
     if (session_connect(&session, error)) {
         ask_daemon(&session, checks);
+        if (flag_is_set(call, &full_flag))
+            hardware_report_fill(&full, answer);
     } else {
         check_absent_daemon(&session, error, checks);
         check_own_devices(checks);
     }
     session_close(&session);
-    bool passed = report(call, checks, error);
-    json_decref(checks);
+    bool passed = report(call, &full, answer, error);
+    json_decref(answer);
     return exit_code_of(passed);
 }
 
@@ -146,6 +158,9 @@ const struct command doctor_command = {
     .arguments = "[PEER]",
     .most_arguments = 1,
     .summary = "Check this host, and the path to a peer, and say what to mend",
-    .flags = FLAGS(&timeout_flag, &json_flag),
+    .details = "For --full, run `tensorctl bench --serve` on PEER first. It takes a few minutes.\n",
+    .flags =
+        FLAGS(&full_flag, &report_flag, &trial_sizes_flag, &bench_depth_flag, &bench_count_flag,
+              &bench_duration_flag, &namespace_flag, &timeout_flag, &json_flag),
     .run = run,
 };

@@ -45,3 +45,17 @@ def test_the_last_release_cannot_take_a_table_over(local, host, old, new):
     host.run(["ln", "-sf", old.build / "tensord", installed])
     assert daemon.ctl("upgrade", check=False).returncode == 1
     daemon.client().receive(daemon, "x", seed=1)
+
+
+def test_a_full_doctor_asks_for_a_newer_other_end_and_bench_does_not(daemons):
+    old, new = daemons["old"], daemons["new"]
+    servers = [daemon.start_ctl("bench", "--serve") for daemon in (old, new)]
+    try:
+        result = new.ctl("doctor", old.address, "--full", cwd=new.host.scratch(), check=False)
+        for here, there in (old, new), (new, old):
+            here.ctl("bench", there.address, "--size=4K", "--count=2")
+    finally:
+        for server in servers:
+            server.kill()
+    assert result.returncode == 1
+    assert "UNIMPLEMENTED" in result.stdout and "upgrade tensorctl there" in result.stdout

@@ -9,23 +9,19 @@
 #include <strings.h>
 
 #define RUNS_MAX 96
-#define DEFAULT_TIMEOUT (60 * SECOND)
-#define SLOWEST_BYTES_PER_SECOND (8 * MIB)
 #define DEFAULT_BYTES_IN_FLIGHT (64 * MIB)
-#define DEFAULT_DEPTH_MAX 256
 
 const struct flag serve_flag = {"serve", NULL, "be the other end, until interrupted", 0};
 static const struct flag test_flag = {"test", "TESTS", "of latency,rate,bandwidth; default: all",
                                       0};
 static const struct flag size_flag = {"size", "SIZES", "as 8,4K,1G; default 8, 4K and 16M, by test",
                                       0};
-static const struct flag depth_flag = {"depth", "N",
-                                       "receives in flight; default 64M worth, 1 to 256", 0};
+const struct flag bench_depth_flag = {"depth", "N", "receives in flight; default 1 to 256, by size",
+                                      0};
 static const struct flag block_flag = {"block", "SIZE",
                                        "scatter each tensor in blocks, at both ends", 0};
-static const struct flag count_flag = {"count", "N", "time this many transfers", 0};
-static const struct flag duration_flag = {"duration", "SECONDS", "or about this long; default 1",
-                                          0};
+const struct flag bench_count_flag = {"count", "N", "time this many transfers", 0};
+const struct flag bench_duration_flag = {"duration", "SECONDS", "or about this long; default 1", 0};
 static const struct flag copy_flag = {"copy", NULL, "publish snapshots instead of lending", 0};
 static const struct flag map_flag = {"map", NULL,
                                      "map each tensor and touch every page; local only", 0};
@@ -52,15 +48,7 @@ static bool add_run(struct schedule *schedule, const struct test *test, const ch
     if (!units_parse_size(size, &plan.size, error))
         return error_prefix(error, "--size");
     plan.is_round_trip = test->is_round_trip;
-    if (!plan.block_size)
-        plan.block_size = plan.size;
-    if (!plan.timeout)
-        plan.timeout =
-            DEFAULT_TIMEOUT + MIN(plan.size, BENCH_SIZE_MAX) / SLOWEST_BYTES_PER_SECOND * SECOND;
-    if (!plan.depth)
-        plan.depth = MIN(DEFAULT_BYTES_IN_FLIGHT / MAX(plan.size, 1), DEFAULT_DEPTH_MAX);
-    if (!plan.depth || plan.is_round_trip)
-        plan.depth = 1;
+    plan_fill_defaults(&plan, DEFAULT_BYTES_IN_FLIGHT);
     schedule->names[schedule->count] = test->name;
     schedule->plans[schedule->count++] = plan;
     return plan_check(&plan, error);
@@ -85,20 +73,19 @@ static bool add_test(struct schedule *schedule, const char *name, const char *si
     return is_added;
 }
 
-static bool parse_plan(const struct session *session, struct bench_plan *plan, struct error *error)
+bool bench_parse_plan(const struct session *session, struct bench_plan *plan, struct error *error)
 {
     const struct invocation *call = session->call;
     int64_t depth = 0;
     int64_t count = 0;
     int64_t duration = SECOND;
-    if (!flags_exclude(call, &count_flag, &duration_flag, error) ||
+    if (!flags_exclude(call, &bench_count_flag, &bench_duration_flag, error) ||
         !flags_exclude(call, &map_flag, &block_flag, error) ||
-        !flag_integer(call, &depth_flag, 1, BENCH_DEPTH_MAX, &depth, error) ||
-        !flag_integer(call, &count_flag, 1, UINT32_MAX, &count, error) ||
-        !flag_duration(call, &duration_flag, &duration, error))
+        !flag_integer(call, &bench_depth_flag, 1, BENCH_DEPTH_MAX, &depth, error) ||
+        !flag_integer(call, &bench_count_flag, 1, UINT32_MAX, &count, error) ||
+        !flag_duration(call, &bench_duration_flag, &duration, error))
         return false;
     *plan = (struct bench_plan){
-        .version = BENCH_VERSION,
         .depth = (uint64_t)depth,
         .copies = flag_is_set(call, &copy_flag),
         .has_checksum = flag_is_set(call, &checksum_flag),
@@ -138,7 +125,7 @@ static bool prepare(struct session *session, void *state, struct error *error)
                          "missing argument; bench takes PEER or --serve");
 
     struct bench_plan plan;
-    if (!parse_plan(session, &plan, error))
+    if (!bench_parse_plan(session, &plan, error))
         return false;
     const char *sizes = flag_value(call, &size_flag);
     const char *names = flag_value(call, &test_flag);
@@ -188,7 +175,7 @@ static bool run_schedule(struct session *session, const struct schedule *schedul
                  schedule->names[i], text_of_size(schedule->plans[i].size).text);
         progress_note(label);
         json_t *result =
-            bench_run(session, session->call->arguments[0], &schedule->plans[i], error);
+            bench_run(session, session->call->arguments[0], NULL, &schedule->plans[i], error);
         if (!result)
             return false;
         json_object_set_new(result, "test", json_string(schedule->names[i]));
@@ -238,8 +225,8 @@ const struct command bench_command = {
                "there to\n"
                "here. With --serve, PEER is the way back, where this host cannot dial the other's "
                "address.\n",
-    .flags = FLAGS(&serve_flag, &test_flag, &size_flag, &depth_flag, &block_flag, &count_flag,
-                   &duration_flag, &copy_flag, &map_flag, &checksum_flag, &verify_all_flag,
-                   &timeout_flag, &namespace_flag, &json_flag),
+    .flags = FLAGS(&serve_flag, &test_flag, &size_flag, &bench_depth_flag, &block_flag,
+                   &bench_count_flag, &bench_duration_flag, &copy_flag, &map_flag, &checksum_flag,
+                   &verify_all_flag, &timeout_flag, &namespace_flag, &json_flag),
     .run = run,
 };

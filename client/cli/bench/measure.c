@@ -13,7 +13,6 @@
 struct credit_window {
     struct runner *runner;
     uint64_t batch;
-    uint64_t credits;
     uint64_t granted;
     uint64_t posted;
     uint64_t done;
@@ -22,7 +21,7 @@ struct credit_window {
 static bool send_credit(struct credit_window *window, uint64_t limit, struct error *error)
 {
     return runner_say(window->runner, runner_name(window->runner, "credit").text,
-                      (int64_t)window->credits++, &limit, sizeof(limit), error);
+                      window->runner->credits++, &limit, sizeof(limit), error);
 }
 
 /* Receives up to step `end`, or what has been granted by `deadline`, and leaves nothing in flight.

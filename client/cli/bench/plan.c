@@ -5,9 +5,28 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#define DEFAULT_TIMEOUT (60 * SECOND)
+#define SLOWEST_BYTES_PER_SECOND (8 * MIB)
+#define DEFAULT_DEPTH_MAX 256
+
+void plan_fill_defaults(struct bench_plan *plan, uint64_t bytes_in_flight)
+{
+    plan->version = plan->task == TASK_PULL ? BENCH_VERSION : BENCH_VERSION_TASKS;
+    if (!plan->block_size)
+        plan->block_size = plan->size;
+    if (!plan->timeout)
+        plan->timeout =
+            DEFAULT_TIMEOUT + MIN(plan->size, BENCH_SIZE_MAX) / SLOWEST_BYTES_PER_SECOND * SECOND;
+    if (!plan->depth)
+        plan->depth = MIN(bytes_in_flight / MAX(plan->size, 1), DEFAULT_DEPTH_MAX);
+    if (!plan->depth || plan->is_round_trip)
+        plan->depth = 1;
+}
+
 bool plan_check(const struct bench_plan *plan, struct error *error)
 {
-    if (plan->version != BENCH_VERSION)
+    if (plan->version < BENCH_VERSION || plan->version > BENCH_VERSION_TASKS ||
+        plan->task > TASK_FACTS || (plan->task != TASK_PULL && plan->is_round_trip))
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          "the two ends run different versions of tensorctl bench");
     if (plan->size == 0 || plan->size > BENCH_SIZE_MAX)

@@ -1,6 +1,8 @@
 /* The serving end of one run. */
 #include "client/cli/bench/bench.h"
 
+#include <stdlib.h>
+
 #define PLAN_TIMEOUT (10 * SECOND)
 #define EVENTS_AT_ONCE 256
 /* Larger snapshots are sent one by one: copying the next takes longer than a write would. */
@@ -40,7 +42,7 @@ static bool collect(struct runner *runner, uint64_t unfinished, tensord_op *cred
     return are_published;
 }
 
-static bool serve_stream(struct runner *runner, struct error *error)
+bool bench_serve_stream(struct runner *runner, struct error *error)
 {
     const struct bench_plan *plan = &runner->plan;
     const struct bench_name name = runner_name(runner, "credit");
@@ -88,6 +90,45 @@ static bool serve_round_trips(struct runner *runner, struct error *error)
     }
 }
 
+/* The other end waits for the next credit, so that is where a failure goes. */
+static bool measure_for_peer(struct runner *runner, struct error *error)
+{
+    struct measurement measurement = {0};
+    if (!bench_measure(runner, &measurement, error)) {
+        struct bench_name credit = runner_name(runner, "credit");
+        pass_on(runner, credit.text, (uint64_t)runner->credits, error);
+        pass_on(runner, runner_name(runner, "result").text, 0, error);
+        return false;
+    }
+    const uint64_t result[] = {measurement.count, (uint64_t)measurement.elapsed};
+    return runner_say(runner, runner_name(runner, "result").text, 0, result, sizeof(result), error);
+}
+
+/* As JSON, with zeros up to a whole word. */
+static bool tell_facts(struct session *session, struct runner *runner, const char *knock,
+                       struct error *error)
+{
+    json_t *facts = host_facts(session, error);
+    char *text = facts ? calloc(1, BENCH_FACTS_MAX) : NULL;
+    size_t size = text ? json_dumpb(facts, text, BENCH_FACTS_MAX, JSON_COMPACT) : 0;
+    bool is_told = size && size < BENCH_FACTS_MAX
+                       ? runner_say(runner, knock, 0, text, roundup(size, sizeof(uint64_t)), error)
+                       : facts && error_no_memory(error);
+    if (!is_told)
+        pass_on(runner, knock, 0, error);
+    free(text);
+    json_decref(facts);
+    return is_told;
+}
+
+static bool run_task(struct runner *runner, struct error *error)
+{
+    if (runner->plan.task == TASK_PUSH)
+        return measure_for_peer(runner, error);
+    return runner->plan.is_round_trip ? serve_round_trips(runner, error)
+                                      : bench_serve_stream(runner, error);
+}
+
 bool bench_answer(struct session *session, const char *knock, const char *peer, struct error *error)
 {
     struct runner runner = {.client = session->client,
@@ -103,13 +144,15 @@ bool bench_answer(struct session *session, const char *knock, const char *peer, 
                                   "the serving end cannot fetch the plan from %s (`bench "
                                   "--serve PEER` names another way back)",
                                   runner.peer)) &&
-                    plan_check(&runner.plan, error) && runner_set_up(&runner, true, error);
+                    plan_check(&runner.plan, error);
+    if (is_ready && runner.plan.task == TASK_FACTS)
+        return tell_facts(session, &runner, knock, error);
+    is_ready = is_ready && runner_set_up(&runner, runner.plan.task == TASK_PULL, error);
     if (!is_ready)
         pass_on(&runner, knock, 0, error);
     bool is_served = is_ready &&
                      runner_say(&runner, knock, 0, &runner.plan.version, sizeof(uint64_t), error) &&
-                     (runner.plan.is_round_trip ? serve_round_trips(&runner, error)
-                                                : serve_stream(&runner, error));
+                     run_task(&runner, error);
     /* Clear only after a timeout: other failures were posted for the measuring end to read. */
     runner_release(&runner, is_ready && !is_served && error->status == STATUS_DEADLINE_EXCEEDED);
     return is_served;

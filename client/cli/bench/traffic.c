@@ -1,9 +1,14 @@
 #include "client/cli/bench/bench.h"
 
 #include "client/cli/bench/pattern.h"
+#include "common/rail_region.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define ALIGNMENT 64
 #define OFFSETS_MAX 1022
@@ -19,9 +24,29 @@ static uint64_t offset_of_step(const struct bench_plan *plan, uint64_t step)
     return ALIGNMENT * (plan->depth % prime ? step % prime : step % OFFSETS_MAX);
 }
 
+static bool allocate_on_rail(struct runner *runner, uint64_t size, tensord_block **block,
+                             struct error *error)
+{
+    char name[NAME_MAX];
+    snprintf(name, sizeof(name), RAIL_REGION_PREFIX "%s", runner->rail);
+    int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0)
+        return error_set_errno(error, errno, "cannot make shared memory");
+    tensord_error *failure;
+    bool is_attached =
+        ((ftruncate(fd, (off_t)size) == 0 && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0) ||
+         error_set_errno(error, errno, "cannot size shared memory")) &&
+        (tensord_attach(runner->client, fd, NULL, block, &failure) == TENSORD_OK ||
+         adopt_failure(failure, error));
+    close(fd);
+    return is_attached;
+}
+
 static bool allocate(struct runner *runner, uint64_t size, tensord_block **block,
                      struct error *error)
 {
+    if (runner->rail)
+        return allocate_on_rail(runner, size, block, error);
     tensord_error *failure;
     return tensord_alloc(runner->client, size, block, &failure) == TENSORD_OK ||
            adopt_failure(failure, error);
