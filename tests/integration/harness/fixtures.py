@@ -36,7 +36,9 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption("--lab-memory", type=int, default=2048, metavar="MIB", help="of each guest")
     parser.addoption(
-        "--strict-adapter", choices=PROFILES, help="preload it in the lab's daemons, as this adapter"
+        "--strict-adapter",
+        choices=PROFILES,
+        help="preload it in the lab's daemons, as this adapter",
     )
     parser.addoption("--seed", type=int, default=1, help="of the chaos test")
 

@@ -146,8 +146,7 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
     return 0;
 }
 
-/* What programs built before the context's table had this call use. Their struct ends at `flags`.
- */
+/* For programs that are older than the call in the context's table. Their struct is shorter. */
 int ibv_query_port(struct ibv_context *context, uint8_t port_num,
                    struct _compat_ibv_port_attr *port_attr)
 {

@@ -15,12 +15,15 @@ static struct layer_settings settings;
 static unsigned random_state;
 static void *records;
 
-void *real_symbol(const char *name)
+void *real_symbol(const char *name, void *_Atomic *found)
 {
+    if (*found)
+        return *found;
     void *library = dlopen("libibverbs.so.1", RTLD_NOW);
     void *symbol = library ? dlsym(library, name) : NULL;
     if (!symbol)
         errx(EXIT_FAILURE, "strict adapter: %s", dlerror());
+    *found = symbol;
     return symbol;
 }
 

@@ -12,12 +12,12 @@
 #include <pthread.h>
 
 /* libibverbs' own function of that name. */
-#define REAL(name)                                   \
-    ({                                               \
-        static __typeof__(name) *_Atomic function;   \
-        function ?: (function = real_symbol(#name)); \
+#define REAL(name)                                      \
+    ({                                                  \
+        static void *_Atomic found;                     \
+        (__typeof__(name) *)real_symbol(#name, &found); \
     })
-void *real_symbol(const char *name);
+void *real_symbol(const char *name, void *_Atomic *found);
 
 /* From the environment. */
 struct layer_settings {
@@ -37,8 +37,7 @@ void layer_unlock(const int *unused);
 /* These need the lock. A record's first member points to the object that it describes. */
 void record_add(void *record);
 void record_remove(void *record);
-/* Ends the program if the object has none: it was destroyed, or made by a call that is not covered.
- */
+/* Ends the program if there is none: the object is destroyed, or the layer did not make it. */
 void *record_of(const void *object);
 unsigned random_below(unsigned limit);
 
