@@ -14,8 +14,9 @@ struct context {
     struct event_base *base; /* only the loop thread touches it */
     struct workers *workers;
     const struct settings *settings;
-    uint64_t boot; /* random, not 0, and new at each start */
-    uint64_t turn; /* counts the turns of the loop */
+    uint64_t boot;   /* random, not 0, and new at each start */
+    uint64_t turn;   /* counts the turns of the loop */
+    bool is_polling; /* the loop is staying awake after a transfer, for daemon.busy_poll */
     struct counters counters;
 };
 

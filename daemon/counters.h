@@ -31,6 +31,8 @@
     X(upgrades, "Upgrades in place since the start.")                                            \
     X(links_made, "Links to peers that came up.")                                                \
     X(links_lost, "Links to peers that failed or were reset.")                                   \
+    X(paths_lost, "RDMA paths that failed while their link went on.")                            \
+    X(parts_repeated, "Parts of tensors that were asked for again after a lost path.")           \
     X(refused_connections, "Connections from peers that were refused.")
 
 /* X(name, help): these say how things stand. */

@@ -63,6 +63,7 @@ bool daemon_run(struct daemon *daemon)
         seen = activity;
 
         bool polls = time < poll_end;
+        daemon->context.is_polling = polls;
         if (polls) {
             sched_yield();
             if (monotonic_now() - time > CONTENDED_YIELD)

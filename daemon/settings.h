@@ -48,7 +48,8 @@ struct rdma_settings {
     struct string_list device; /* empty: chosen */
     int64_t port;              /* or SETTING_AUTO */
     int64_t gid_index;         /* or SETTING_AUTO */
-    int64_t pkey_index;
+    int64_t pkey_index;        /* or SETTING_AUTO */
+    int64_t lanes_per_rail;    /* or SETTING_AUTO */
     int64_t queue_depth;
     int64_t timeout;
     int64_t retry_count;

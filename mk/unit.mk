@@ -17,7 +17,10 @@ $(filter $(BUILD)/tests/unit/common/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 
 $(filter $(BUILD)/tests/unit/daemon/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 		$(BUILD)/tests/unit/daemon.a $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
-	@$(LINK) -o $@ $^ $(DAEMON_LIBS) $(CHECK_LIBS)
+	@$(LINK) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(ADAPTER_FLAGS) $(DAEMON_LIBS) $(CHECK_LIBS)
+
+$(BUILD)/tests/unit/daemon/test_crowd: $(COSTLESS_ADAPTERS)
+$(BUILD)/tests/unit/daemon/test_crowd: ADAPTER_FLAGS := $(COSTLESS_FLAGS)
 
 $(filter $(BUILD)/tests/unit/client/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 		$(BUILD)/tests/unit/client.a $(BUILD)/libcli.a $(BUILD)/libclient.a $(BUILD)/libcommon.a

@@ -123,6 +123,10 @@ static void check_transport(struct doctor *doctor, struct link *link)
         rdma_channel_diagnose(link->channel, doctor->checks);
         checks_add(doctor->checks, "RDMA write", NULL, "a write to %s and one back both arrived",
                    link->peer->hello.name);
+        if (link->peer->fallback_reason)
+            checks_add(doctor->checks, "registration",
+                       "raise the daemon's locked-memory limit on the host that lacks it", "%s",
+                       link->peer->fallback_reason);
     } else if (link->terms.fallback_reason[0] && rdma_is_expected(doctor->peers->rdma)) {
         checks_add(doctor->checks, "RDMA write", RDMA_REMEDY, "the link fell back to TCP: %s",
                    link->terms.fallback_reason);

@@ -1,26 +1,42 @@
 /* The connections of a TCP channel. The end that dialled the link dials them all, since the other
- * may have no way to: the ordered lane at once, and the bulk lanes when either end needs them. */
+ * may have no way to: the ordered lane at once, and the bulk lanes when either end needs them.
+ * The TCP path of an RDMA link gets them all when either end needs it. */
 #include "daemon/peer/internal.h"
+#include "daemon/report/log.h"
 #include "daemon/transport/tcp/tcp.h"
 
 #include <stdlib.h>
+
+static void open_channel(struct link *link, struct tcp_socket *socket)
+{
+    struct error error;
+    struct channel *channel =
+        tcp_channel_new(link->peer->peers->context, socket, link->terms.streams,
+                        &link_channel_events, link_wants_bulk_lanes, link, &error);
+    if (!channel) {
+        link_fail(link, &error);
+    } else if (link->terms.uses_rdma) {
+        link->tcp_path.channel = channel;
+        link->has_asked_for_bulk = !link->is_dialler;
+        link->wants_bulk_lanes = true;
+        event_active(link->tcp_path.review, EV_TIMEOUT, 0);
+    } else {
+        link->channel = channel;
+        link_come_up(link);
+    }
+    if (link->wants_bulk_lanes)
+        link_wants_bulk_lanes(link);
+}
 
 static void add_lane(struct link *link, unsigned lane, struct control_connection *connection)
 {
     struct error error;
     struct tcp_socket *socket = connection_into_lane(connection, link->terms.encrypt, &error);
-    if (socket && lane == 0) {
-        link->channel = tcp_channel_new(link->peer->peers->context, socket, link->terms.streams,
-                                        &link_channel_events, link_wants_bulk_lanes, link, &error);
-        if (link->channel)
-            link_come_up(link);
-        else
-            link_fail(link, &error);
-        if (link->wants_bulk_lanes)
-            link_wants_bulk_lanes(link);
-    } else if (!socket || !tcp_channel_add_lane(link->channel, lane, socket, &error)) {
+    struct channel *channel = link->terms.uses_rdma ? link->tcp_path.channel : link->channel;
+    if (socket && lane == 0)
+        open_channel(link, socket);
+    else if (!socket || !tcp_channel_add_lane(channel, lane, socket, &error))
         link_fail(link, &error);
-    }
 }
 
 static void on_lane_failed(void *owner, const struct error *cause, enum give_up who)
@@ -30,7 +46,12 @@ static void on_lane_failed(void *owner, const struct error *cause, enum give_up 
     lane_dial->dial = NULL;
     struct error error = *cause;
     error_prefix(&error, "TCP lane %u", lane_dial->lane);
-    link_on_channel_failed(lane_dial->link, &error);
+    /* An RDMA link goes on without its TCP path, and the writes that wait for that time out. */
+    if (lane_dial->link->terms.uses_rdma && lane_dial->lane == 0)
+        log_warning("cannot add a TCP path to the link to %s: %s",
+                    lane_dial->link->peer->hello.name, error.message);
+    else
+        link_on_channel_failed(lane_dial->link, &error);
 }
 
 static void on_lane_answered(void *owner, struct control_connection *connection,
@@ -80,7 +101,8 @@ static void dial_lane(struct link *link, unsigned lane)
 
 void link_dial_ordered_lane(struct link *link)
 {
-    link->lane_dials = calloc(link->terms.streams + 1, sizeof(*link->lane_dials));
+    if (!link->lane_dials)
+        link->lane_dials = calloc(link->terms.streams + 1, sizeof(*link->lane_dials));
     if (link->lane_dials) {
         dial_lane(link, 0);
         return;
@@ -102,6 +124,14 @@ void link_wants_bulk_lanes(void *owner)
         connection_send(link->control, &CONTROL_OF(WANTS_LANES, wants_lanes, true));
     for (unsigned lane = 1; link->lane_dials && lane <= link->terms.streams; lane++)
         dial_lane(link, lane);
+}
+
+void link_wants_tcp_path(struct link *link)
+{
+    if (!link->is_dialler)
+        connection_send(link->control, &CONTROL_OF(WANTS_LANES, wants_lanes, true));
+    else if (!link->tcp_path.channel && !(link->lane_dials && link->lane_dials[0].dial))
+        link_dial_ordered_lane(link);
 }
 
 void link_cancel_lanes(struct link *link)
@@ -143,14 +173,20 @@ static void on_early_lane_message(void *owner, const Pb__Control *message)
 static const struct connection_events early_lane_events = {on_early_lane_message,
                                                            link_on_channel_failed};
 
+static bool awaits_lane(const struct link *link, unsigned lane)
+{
+    if (link->terms.uses_rdma)
+        return link_may_have_tcp_path(link) && (lane == 0) == !link->tcp_path.channel;
+    return link->state == (lane == 0 ? LINK_OPENING : LINK_UP);
+}
+
 bool link_on_join(struct peers *peers, struct control_connection *connection,
                   const Pb__Control *opening, struct error *error)
 {
     const Pb__Join *join = opening->join;
     struct peer *peer = peer_find(peers, join->boot);
     struct link *link = peer ? peer->link : NULL;
-    bool is_ours = link && link->token && link->token == join->link && !link->is_dialler &&
-                   !link->terms.uses_rdma;
+    bool is_ours = link && link->token && link->token == join->link && !link->is_dialler;
     /* The dialler sends its Accept first, but on another connection, so the Join can overtake it.
      */
     if (is_ours && link->state == LINK_AGREEING && join->lane == 0 && !link->early_lane) {
@@ -158,7 +194,7 @@ bool link_on_join(struct peers *peers, struct control_connection *connection,
         connection_hand_over(connection, &early_lane_events, link);
         return true;
     }
-    if (!is_ours || link->state != (join->lane == 0 ? LINK_OPENING : LINK_UP))
+    if (!is_ours || !awaits_lane(link, join->lane))
         return error_set(error, STATUS_UNAVAILABLE, "no link waits for that lane");
     accept_lane(link, join->lane, connection);
     return true;

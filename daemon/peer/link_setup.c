@@ -227,6 +227,9 @@ static void on_control_message(void *owner, const Pb__Control *message)
         on_accept(link, message->accept);
     } else if (kind == PB__CONTROL__KIND_RDMA_SETUP && has_agreed && link->terms.uses_rdma) {
         rdma_channel_on_setup(link->channel, bytes_from_proto(message->rdma_setup));
+    } else if (kind == PB__CONTROL__KIND_WANTS_LANES && link->is_dialler &&
+               link_may_have_tcp_path(link)) {
+        link_wants_tcp_path(link);
     } else if (kind == PB__CONTROL__KIND_WANTS_LANES && link->lane_dials) {
         link_wants_bulk_lanes(link);
     } else if (kind != PB__CONTROL__KIND__NOT_SET) {

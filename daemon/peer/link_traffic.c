@@ -13,6 +13,8 @@ void link_flush(evutil_socket_t fd, short what, void *argument)
     link->is_flush_due = false;
     if (link->state == LINK_UP)
         link->channel->ops->flush(link->channel);
+    if (link->state == LINK_UP && link->tcp_path.channel)
+        link->tcp_path.channel->ops->flush(link->tcp_path.channel);
 }
 
 /* The flush runs after the callbacks that are already due, so one pass of the loop makes one write.
@@ -64,7 +66,9 @@ static enum exposure expose(void *argument, struct inbound *inbound, struct erro
     struct link *link = argument;
     if (link->state != LINK_UP)
         return EXPOSURE_PENDING;
-    return link->channel->ops->expose(link->channel, inbound, error);
+    enum exposure exposure = link->channel->ops->expose(link->channel, inbound, error);
+    return exposure == EXPOSURE_FAILED && link_expose_by_tcp(link, inbound, error) ? EXPOSURE_READY
+                                                                                   : exposure;
 }
 
 static bool write_content(void *argument, struct outbound *outbound, struct error *error)
@@ -73,7 +77,7 @@ static bool write_content(void *argument, struct outbound *outbound, struct erro
     if (link->state != LINK_UP)
         return true;
     flush_soon(link);
-    return link->channel->ops->write(link->channel, outbound, error);
+    return link_write(link, outbound, error);
 }
 
 static void stop_write(void *argument, struct outbound *outbound)
@@ -82,7 +86,7 @@ static void stop_write(void *argument, struct outbound *outbound)
     if (link->state != LINK_UP)
         return;
     flush_soon(link);
-    link->channel->ops->stop_write(link->channel, outbound);
+    link_stop_write(link, outbound);
 }
 
 static void reset(void *argument, const struct error *why)
@@ -185,6 +189,8 @@ static void on_content(void *owner, uint32_t index, uint64_t bytes)
 static void on_exposed(void *owner, struct inbound *inbound, const struct error *error)
 {
     struct link *link = owner;
+    if (error && link_expose_by_tcp(link, inbound, error))
+        error = NULL;
     rendezvous_on_exposed(link->peer->rv, inbound, error);
 }
 
@@ -192,6 +198,14 @@ static void on_exposed(void *owner, struct inbound *inbound, const struct error 
 static void on_written(void *owner, struct outbound *outbound, const struct error *error)
 {
     struct link *link = owner;
+    struct error failure;
+    if (error) {
+        failure = *error;
+        error = &failure;
+        flush_soon(link);
+        if (link_rewrite_by_tcp(link, outbound, &failure))
+            return;
+    }
     link->peer->sent_bytes += outbound->posted;
     rendezvous_on_written(link->peer->rv, outbound, error);
 }

@@ -123,7 +123,7 @@ static bool answer(struct serve *serve, struct error *error)
     bool meta_fits = mode_moves_bytes(serve->options.mode) &&
                      tensor_meta_equal(&serve->offered, &serve->publication->meta);
     bool buffer_fits = meta_fits && serve->capacity == bytes;
-    bool part_fits = meta_fits && serve->part_start == serve->part_end &&
+    bool part_fits = meta_fits && serve->part_start <= serve->part_end &&
                      serve->capacity <= bytes - serve->part_start && (serve->capacity || !bytes);
     if (serve->is_re_request)
         return part_fits ? start_write(serve, error)
@@ -193,7 +193,8 @@ void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
         return;
     }
     /* The reader has or will have every byte, so nothing that happens now can fail it. */
-    if (serve->state == SERVE_MATCHED && serve->part_end == serve_content_bytes(serve)) {
+    if (serve->state == SERVE_MATCHED && !serve->owes_answer &&
+        serve->part_end == serve_content_bytes(serve)) {
         serve->owes_error = false;
         trace(serve);
     }

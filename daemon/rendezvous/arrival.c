@@ -35,12 +35,24 @@ static uint64_t missing_from_part(const struct receive *receive)
     return receive->attempt.part_start + receive->inbound.bytes - receive->attempt.arrived;
 }
 
+/* The sender still holds the tensor, and sends any part of it on request. */
+static void forget_part(struct receive *receive)
+{
+    struct link_attempt *attempt = &receive->attempt;
+    attempt->repeated += attempt->arrived - attempt->part_start;
+    attempt->arrived = attempt->part_start;
+    attempt->is_matched = attempt->sender_sends_parts = true;
+    receive->rv->counters->parts_repeated++;
+}
+
 static void complete_if_whole(struct receive *receive)
 {
     struct link_attempt *attempt = &receive->attempt;
     if (!attempt->has_content || missing_from_part(receive) || attempt->expects_details)
         return;
     attempt->is_open = false;
+    if (receive->inbound.has_lost_content)
+        forget_part(receive);
     if (attempt->arrived < receive->bytes) {
         receive->state = RECEIVE_UNSENT;
         receive_proceed(receive);

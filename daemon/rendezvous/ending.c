@@ -219,7 +219,8 @@ static void end_in_failure(struct receive *receive)
 void receive_end_if_quiet(struct receive *receive)
 {
     const struct link_attempt *attempt = &receive->attempt;
-    uint64_t expected = MAX(attempt->posted, attempt->part_start + receive->inbound.admitted);
+    uint64_t posted = attempt->posted - MIN(attempt->repeated, attempt->posted);
+    uint64_t expected = MAX(posted, attempt->part_start + receive->inbound.admitted);
     bool is_quiet = attempt->knows_posted && (!attempt->is_open || attempt->arrived >= expected);
     if (!attempt->has_asked || is_quiet)
         end_in_failure(receive);

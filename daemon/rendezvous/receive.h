@@ -35,6 +35,7 @@ struct link_attempt {
     uint64_t part_start; /* of the content that the latest request asked for */
     uint64_t arrived;    /* in all parts */
     uint64_t posted;
+    uint64_t repeated; /* taken out of `arrived` again, since a path lost some of it */
 };
 
 struct receive {

@@ -239,6 +239,12 @@ static void turn_away(struct rv_peer *peer, const struct wire_message *request, 
     peer_send(peer, &message, false);
 }
 
+/* The reader asks again for content that went down with a path. */
+static bool is_repeat(const struct serve *serve, const struct wire_message *message)
+{
+    return message->type == WIRE_TENSOR_RE_REQUEST && message->part_start < serve->part_end;
+}
+
 static bool request_is_in_order(const struct serve *serve, const struct wire_message *message)
 {
     if (message->request_index >= REQUEST_INDEX_END || message->user.size == 0 ||
@@ -251,8 +257,9 @@ static bool request_is_in_order(const struct serve *serve, const struct wire_mes
         return is_re_request || serve->work != SERVE_WRITING;
     if (serve->state != SERVE_MATCHED || serve->owes_answer)
         return false;
-    return !serve->has_written || (is_re_request && message->part_start == serve->part_end &&
-                                   serve->part_end < serve_content_bytes(serve));
+    return !serve->has_written || is_repeat(serve, message) ||
+           (is_re_request && message->part_start == serve->part_end &&
+            serve->part_end < serve_content_bytes(serve));
 }
 
 void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
@@ -263,8 +270,10 @@ void serve_on_request(struct rv_peer *peer, const struct wire_message *message)
                    wire_type_name(message->type));
         return;
     }
-    /* It crossed the ERROR_STATUS that answers it. */
-    if (serve && serve->state == SERVE_FAILED && message->type == WIRE_TENSOR_RE_REQUEST)
+    /* It crossed the ERROR_STATUS that answers it. A repeat may follow a write that seemed whole,
+     * after which a failure sent none. */
+    if (serve && serve->state == SERVE_FAILED && message->type == WIRE_TENSOR_RE_REQUEST &&
+        !is_repeat(serve, message))
         return;
 
     struct error error;

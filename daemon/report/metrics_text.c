@@ -90,7 +90,8 @@ static const struct {
     {"link_up", "Whether the link to a peer is up.", is_up},
     {"link_down", "Whether it has failed, which an idle link has not.", is_down},
     {"link_rdma", "Whether it is up over RDMA.", uses_rdma},
-    {"link_fallback", "Whether it is up over TCP because RDMA could not be used.", fell_back},
+    {"link_fallback",
+     "Whether its tensors, or some of them, go by TCP because RDMA could not be used.", fell_back},
 };
 
 static const struct {

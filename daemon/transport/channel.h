@@ -2,7 +2,7 @@
  *
  * A channel joins two daemons. It carries an ordered stream of message bytes, and content, which
  * is ordered neither against the stream nor within itself. The one exception is an empty write:
- * once posted, it arrives before any message that is sent later.
+ * once posted, it arrives before any later message that closes its buffer, or not at all.
  *
  * Loop thread only. No call into a channel raises an event before it returns, and an event's
  * handler may make any call, `close` included. */
@@ -20,10 +20,13 @@ struct inbound {
     /* A transport that writes the buffer itself adds each chunk here before it touches it, and
      * fails the channel if the sum would pass `bytes`. */
     uint64_t admitted;
+    /* Some of the bytes that `content` has counted went down with a path, and will never come. Once
+     * all are counted the buffer is quiet, and the caller asks for them again. */
+    bool has_lost_content;
 
     /* Set by `expose`. The caller frees target.scatter. */
     struct wire_target target;
-    void *transport_data;
+    uint32_t rails; /* the RDMA transport's own */
 };
 
 /* Content to send. The caller keeps it, and all that it points to, until `written` or `closed`. */
@@ -34,7 +37,8 @@ struct outbound {
     uint64_t bytes;                     /* 0 still sends one empty write */
     struct wire_target target;          /* from the peer, so not to be trusted */
 
-    uint64_t posted; /* how many bytes the peer will see arrive; final at `written` */
+    uint64_t posted;         /* how many bytes the peer will see arrive; final at `written` */
+    struct channel *channel; /* the caller's note of which of its channels has the write */
     void *transport_data;
 };
 

@@ -1,11 +1,13 @@
 #include "daemon/transport/memory.h"
 
 #include "common/aligned_map.h"
+#include "common/rail_region.h"
 #include "common/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -33,6 +35,18 @@ bool memory_measure(int fd, uint64_t *size, struct error *error)
     return true;
 }
 
+static char *rail_in_name(int fd)
+{
+    char path[32];
+    char name[128] = "";
+    char rail[96];
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return readlink(path, name, sizeof(name) - 1) > 0 &&
+                   sscanf(name, "/memfd:" RAIL_REGION_PREFIX "%95s", rail) == 1
+               ? strdup(rail)
+               : NULL;
+}
+
 struct memory *memory_open(struct context *context, int fd, uint64_t size,
                            void (*on_unused)(void *owner), void *owner, struct error *error)
 {
@@ -49,6 +63,7 @@ struct memory *memory_open(struct context *context, int fd, uint64_t size,
         .fd = fd,
         .size = size,
         .base = base,
+        .only_rail = rail_in_name(fd),
         .context = context,
         .references = 1,
         .on_unused = on_unused,
@@ -77,6 +92,7 @@ static void destroy(struct job *job)
     struct memory *memory = CONTAINER_OF(job, struct memory, teardown);
     if (memory->registration)
         memory->registration->destroy(memory->registration);
+    free(memory->only_rail);
     free(memory);
 }
 
@@ -87,5 +103,6 @@ void memory_unref(struct memory *memory)
     if (memory->on_unused)
         memory->on_unused(memory->owner);
     memory->teardown = (struct job){.run = unmap, .finish = destroy};
-    workers_submit(memory->context->workers, QUEUE_MEMORY, &memory->teardown);
+    workers_submit(memory->context->workers, memory->registration ? QUEUE_TEARDOWN : QUEUE_MEMORY,
+                   &memory->teardown);
 }

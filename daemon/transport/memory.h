@@ -23,6 +23,8 @@ struct memory {
     uint64_t size;
     uint8_t *base;
     struct registration *registration; /* NULL until a transport sets it */
+    uint64_t node;                     /* its NUMA node as a bit; 0 until a transport asks */
+    char *only_rail;                   /* "DEVICE:PORT", as in common/rail_region.h; or NULL */
 
     struct context *context;
     size_t references;

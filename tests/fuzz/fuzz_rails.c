@@ -18,9 +18,9 @@ static void read_setup(struct bytes input)
     bool read_back = setup_message_read(written, &own, &own, &again, &error);
     assert(read_back && again.kind == message.kind);
 
-    struct path paths[PATHS_MAX];
+    struct rail_pair paths[PATHS_MAX];
     pairing_init(&pairing, &message.offer, &message.offer);
-    pairing_choose(&pairing, PATH_UNTRIED, paths);
+    pairing_choose(&pairing, PAIR_UNTRIED, paths);
 }
 
 static void read_target(struct bytes input)
@@ -29,12 +29,14 @@ static void read_target(struct bytes input)
     struct error error;
     if (target_read(&target, &(struct wire_target){.scatter = input}, 1, &error) && target.ranges) {
         uint64_t bytes = target.ranges->bytes;
+        size_t first = first_rail(target.rails);
+        size_t last = 31 - (size_t)__builtin_clz(target.rails);
         for (uint64_t at = 0, pieces = 0; at < bytes && pieces < 100; pieces++) {
-            uint64_t length = target_at(&target, at, bytes - at, pieces % target.rail_count).length;
+            uint64_t length = target_at(&target, at, bytes - at, pieces % 2 ? first : last).length;
             assert(length > 0 && length <= bytes - at);
             at += length;
         }
-        target_at(&target, bytes - 1, 1, target.rail_count - 1);
+        target_at(&target, bytes - 1, 1, last);
     }
     target_release(&target);
 }

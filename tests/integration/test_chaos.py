@@ -15,8 +15,10 @@ import pytest
 from harness import KIB, MIB, Failure, eventually
 from harness.checks import WAIT
 from harness.scenes import UNTOUCHED, transfer
+from rdma_scenes import port_down, silenced
 
 FAULTS = ("kill client", "stop client", "kill daemon", "stop daemon", "cut link", "upgrade")
+RAIL_FAULTS = ("cut cable", "port down")
 GAUGES = (
     "clients regions memory_bytes registered_bytes live_registrations queue_pairs tensors "
     "parked_requests receives debug_table_bytes"
@@ -130,7 +132,7 @@ class Chaos:
         self.choose = random.Random(seed)
         silence = self.pace.silence
         # With no lease running out, only a restart can make a delivered tensor appear again.
-        timeouts = {"peer": silence, "grace": silence / 2, "lease": 3600}
+        timeouts = {"peer": silence, "grace": silence / 2, "lease": 3600, "rdma_retry": 0.1}
         self.settings = {f"timeouts.{key}": f"{int(t * 1000)}ms" for key, t in timeouts.items()}
         # The larger tensors pass limits.arriving, and so come in parts.
         self.settings |= {"limits.arriving": self.pace.largest // 2, "tcp.encrypt": encrypt}
@@ -175,6 +177,12 @@ class Chaos:
             with actor.daemon.probe() as client:
                 client.query("upgrade", timeout=WAIT)
             yield []
+        elif kind in RAIL_FAULTS:
+            near, far = self.choose.sample(self.daemons, 2)
+            cable = self.choose.randrange(2)
+            pull = port_down(near.host, f"eth{cable}")
+            with silenced(near, far, cable) if kind == "cut cable" else pull:
+                yield []
         else:
             with actor.daemon.frozen() if kind == "stop daemon" else self.cluster.cut():
                 yield []
@@ -197,7 +205,7 @@ class Chaos:
                 if each.ending == "cancel" and not each.reader.client.killed:
                     each.op.cancel()
             for _ in range(3):
-                time.sleep(length / 3 if kind.startswith(("stop", "cut")) else 0)
+                time.sleep(length / 3 if kind.startswith(("stop", "cut", "port")) else 0)
                 for each in awake:
                     each.collect(0)
         self.recruit()
@@ -243,8 +251,9 @@ def run_chaos(cluster, seed, faults, encrypt=True):
     survivor = chaos.daemons[0]
     start = eventually(chaos.steady_holdings)
     heap, rounds = survivor.memory(), 0
-    while chaos.struck.total() < faults or rounds < len(FAULTS):
-        chaos.round(FAULTS[rounds % len(FAULTS)])
+    kinds = FAULTS + (RAIL_FAULTS if cluster.transport == "rdma" else ())
+    while chaos.struck.total() < faults or rounds < len(kinds):
+        chaos.round(kinds[rounds % len(kinds)])
         rounds += 1
     chaos.dismiss()
 

@@ -1,6 +1,5 @@
-"""What only RDMA has: devices, ports, rails, registrations and queues.
-
-The daemons' TCP links run over the first cable, so faults are made on the second.
+"""What only RDMA has: devices, ports, rails, registrations and queues. test_paths.py has the faults
+that a link survives.
 """
 
 import contextlib
@@ -8,87 +7,28 @@ import contextlib
 import pytest
 from harness import KIB, MIB, eventually, fails, pattern
 from harness.cluster import PATIENT
+from rdma_scenes import (
+    BOTH_RAILS,
+    FEW_RETRIES,
+    FIRST_RAIL,
+    NOBODY,
+    SECOND_RAIL,
+    SHORT_QUEUES,
+    Flow,
+    changed,
+    link_of,
+    packets,
+    port_down,
+    rails_of,
+    start,
+    wait_for_both_rails,
+)
 
 pytestmark = pytest.mark.guests
 
-SECOND_RAIL = {"rdma.device": "rxe1"}
-BOTH_RAILS = {"rdma.device": "rxe0,rxe1"}
-# A reader that is stopped takes only a few chunks, which holds a transfer in the middle.
-SHORT_QUEUES = {"rdma.queue_depth": 16, "rdma.chunk_size": "4K"}
-# Soft-RoCE takes a count of 7 to mean for ever.
-FEW_RETRIES = {"rdma.retry_count": 6, "rdma.timeout": 15}
-NOBODY = 65534
-
-
-def start(lab, first, second):
-    return tuple(lab.daemon({**PATIENT, **own}, on) for on, own in enumerate((first, second)))
-
-
-def link_of(daemon):
-    (peer,) = (peer for peer in daemon.status()["peers"] if peer["state"] == "up")
-    return peer
-
-
-def rails_of(daemon):
-    return sorted((rail["device"], rail["peer_device"]) for rail in link_of(daemon)["rails"])
-
-
-def packets(daemon, device, direction="rcvd"):
-    path = f"/sys/class/infiniband/{device}/ports/1/hw_counters/{direction}_pkts"
-    return int(daemon.host.read(path))
-
-
-@contextlib.contextmanager
-def changed(host, change, undo):
-    host.run(change)
-    try:
-        yield
-    finally:
-        host.run(undo)
-
-
-def port_down(host):
-    return changed(host, "ip link set eth1 down", "ip link set eth1 up")
-
-
-class Flow:
-    """One region on each side, used for transfer after transfer from `a` to `b`."""
-
-    def __init__(self, a, b, size=512 * KIB):
-        self.a, self.b, self.step = a, b, 0
-        self.producer, self.reader = a.client(), b.client()
-        self.source = self.producer.alloc(size, kind="memfd")
-        self.target = self.reader.alloc(size, kind="memfd")
-
-    def publish(self):
-        self.source.fill(self.step)
-        self.producer.publish("x", buffer=self.source, step=self.step, lend=True)
-
-    def ask(self):
-        self.step += 1
-        return self.reader.start_receive(self.a, "x", self.step, self.target, step=self.step)
-
-    def move(self):
-        receive = self.ask()
-        self.publish()
-        receive.wait()
-        self.a.wait_for(tensors=0, parked_requests=0)
-
-    @contextlib.contextmanager
-    def half_moved(self):
-        """After `move`, with SHORT_QUEUES. The transfer must succeed once the block is over."""
-        receive = self.ask()
-        self.a.wait_for(parked_requests=1)
-        sent = self.a.counters()["rdma_sent_bytes"]
-        with self.b.frozen():
-            self.publish()
-            assert 0 < self.a.counters()["rdma_sent_bytes"] - sent < self.source.size
-            yield
-        receive.wait()
-
 
 def test_the_device_carries_the_bytes_in_chunks_at_the_smaller_mtu(lab):
-    a, b = start(lab, {"rdma.chunk_size": "8K"}, {"rdma.mtu": 1024})
+    a, b = start(lab, {**FIRST_RAIL, "rdma.chunk_size": "8K"}, {**FIRST_RAIL, "rdma.mtu": 1024})
     flow = Flow(a, b, MIB)
     flow.move()
     (rail,) = link_of(a)["rails"]
@@ -117,6 +57,7 @@ def test_regions_are_registered_in_parts_and_pieces_cross_their_edges(lab):
     size = 600 * KIB
     limits = [{**BOTH_RAILS, "rdma.max_registration": limit} for limit in ("64K", "100K")]
     a, b = start(lab, limits[0], {**limits[1], "rdma.queue_depth": 16})
+    wait_for_both_rails(a, b)
     flow = Flow(a, b, size)
     flow.move()
     assert a.counters()["live_registrations"] >= 2 * 10
@@ -144,21 +85,28 @@ def test_regions_are_registered_in_parts_and_pieces_cross_their_edges(lab):
         daemon.wait_for(live_registrations=0, registered_bytes=0, links_lost=0)
 
 
-def test_rails_pair_in_any_order_share_the_bytes_and_survive_a_loss(lab):
-    a, b = start(lab, {**BOTH_RAILS, **SHORT_QUEUES}, {"rdma.device": "rxe1,rxe0", **SHORT_QUEUES})
-    flow = Flow(a, b)
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_rails_pair_in_any_order_and_share_the_bytes(lab, lanes):
+    first = {**SHORT_QUEUES, "rdma.lanes_per_rail": 2}
+    a, b = start(lab, first, {**first, "rdma.device": "rxe1,rxe0", "rdma.lanes_per_rail": lanes})
+    wait_for_both_rails(a, b)
     before = [packets(b, device) for device in ("rxe0", "rxe1")]
-    flow.move()
-    assert rails_of(a) == rails_of(b) == [("rxe0", "rxe0"), ("rxe1", "rxe1")]
+    Flow(a, b).move()
     for device, earlier in zip(("rxe0", "rxe1"), before, strict=True):
         assert packets(b, device) - earlier >= 12
+    assert sum(rail["received_bytes"] for rail in link_of(b)["rails"]) == 512 * KIB
+    for daemon in (a, b):
+        daemon.wait_for(queue_pairs=1 + 2 * lanes)
 
-    with contextlib.ExitStack() as faults:
-        with flow.half_moved():
-            faults.enter_context(port_down(a.host))
-            a.wait_for_log("the port is down|no longer at GID index")
-        assert rails_of(a) == [("rxe0", "rxe0")]
-        a.wait_for(queue_pairs=2, tensors=0)
+
+def test_a_transfer_registers_only_the_parts_that_it_touches(lab):
+    a, b = lab.pair({**FIRST_RAIL, "rdma.max_registration": "64K"})
+    flow = Flow(a, b, 4 * MIB)
+    flow.source.fill(1)
+    flow.producer.publish("y", buffer=flow.source, lend=True)
+    wanted = [{"offset": MIB + 32 * KIB, "length": 64 * KIB}]
+    flow.reader.receive(a, "y", selection=wanted, ranges=[flow.target.range(0, 64 * KIB)])
+    assert [daemon.counters()["registrations"] for daemon in (a, b)] == [2, 1]
 
 
 def test_two_rails_meet_one_that_reaches_only_one_of_them(lab):
@@ -183,6 +131,7 @@ def test_two_rails_share_one_that_reaches_both(lab):
     with changed(lab.hosts[0], add, remove):
         a, b = start(lab, {"rdma.device": "rxe1,rxe2"}, SECOND_RAIL)
         Flow(a, b).move()
+        eventually(lambda: len(rails_of(a)) == len(rails_of(b)) == 2)
         before = [packets(a, device) for device in ("rxe1", "rxe2")]
         Flow(b, a).move()
         assert rails_of(a) == [("rxe1", "rxe1"), ("rxe2", "rxe1")]
@@ -242,29 +191,65 @@ def test_auto_falls_back_when_the_device_is_removed_and_older_regions_return(lab
     assert a.counters()["live_registrations"] == registrations
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        (FEW_RETRIES, "transport retry counter exceeded"),
-        ({"timeouts.peer": "5s"}, "the path has stalled"),
-    ],
-    ids=["retries-run-out", "adapter-never-gives-up"],
-)
-def test_a_rail_that_dies_in_silence_is_noticed_while_keep_alives_pass(lab, settings, cause):
-    a, b = lab.pair({**BOTH_RAILS, **settings})
-    flow = Flow(a, b, 200 * KIB)
-    flow.move()
-    neighbour = "198.51.100.2 dev eth1"
-    misdirect = f"ip neighbour replace {neighbour} lladdr 02:00:00:00:ff:ff"
-    with changed(a.host, misdirect, f"ip neighbour del {neighbour}"):
-        flow.move()
-        a.wait_for_log(f"RDMA from rxe1 .*{cause}")
-        assert rails_of(a) == [("rxe0", "rxe0")]
+def limited_pair(lab, limit, settings=None):
+    """Only the second daemon has the limit."""
+    settings = {**PATIENT, **(settings or {})}
+    wrapper = ["prlimit", f"--memlock={limit}"]
+    return lab.daemon(settings, 0), lab.daemon(settings, 1, user=NOBODY, wrapper=wrapper)
+
+
+def test_idle_registrations_make_room_at_both_ends_of_a_transfer(lab):
+    a, b = limited_pair(lab, 2 * MIB)
+    flows = [Flow(*ends, 400 * KIB) for _ in range(3) for ends in ((a, b), (b, a))]
+    waiting = Flow(a, b, 400 * KIB)
+    waiting.step = 100
+    receive = waiting.ask()
+    a.wait_for(parked_requests=1)
+    for flow in flows + flows[:2]:
+        arrival = flow.ask()
+        flow.publish()
+        arrival.wait()
+        flow.a.wait_for(tensors=0)
+    waiting.publish()
+    receive.wait()
+    counters = b.counters()
+    assert counters["registrations"] > counters["live_registrations"]
+    assert counters["links_lost"] == counters["paths_lost"] == 0
+
+
+def test_memory_that_fits_the_limit_only_once_uses_one_rail(lab):
+    a, b = limited_pair(lab, 2 * MIB)
+    wait_for_both_rails(a, b)
+    Flow(a, b, 1200 * KIB).move()
+    assert sorted(rail["received_bytes"] for rail in link_of(b)["rails"]) == [0, 1200 * KIB]
+    Flow(b, a, 1200 * KIB).move()
+    assert sorted(rail["sent_bytes"] for rail in link_of(b)["rails"]) == [0, 1200 * KIB]
+
+
+@pytest.mark.parametrize("limited_end", ["reader", "holder"])
+@pytest.mark.parametrize("dialler", ["reader", "holder"])
+def test_auto_sends_what_cannot_be_registered_by_tcp_and_says_why(lab, limited_end, dialler):
+    free, limited = limited_pair(lab, 2 * MIB, {"daemon.transport": "auto"})
+    a, b = (free, limited) if limited_end == "reader" else (limited, free)
+    first, second = (b, a) if dialler == "reader" else (a, b)
+    first.ctl("ping", second.address)
+    # The first fits the limit only without the link's own buffers, and so fails late.
+    for size in (2 * MIB, 3 * MIB):
+        with b.counting() as growth:
+            Flow(a, b, size).move()
+        assert (growth["tcp_received_bytes"], growth["rdma_received_bytes"]) == (size, 0)
+    with b.counting() as growth:
+        Flow(a, b, 64 * KIB).move()
+    assert (growth["tcp_received_bytes"], growth["rdma_received_bytes"]) == (0, 64 * KIB)
+    assert link_of(limited)["transport"] == "rdma"
+    assert "locked-memory limit is 2" in link_of(limited)["fallback_reason"]
+    assert "cannot register" in link_of(free)["fallback_reason"]
+    limited.wait_for_log("some tensors go by TCP")
+    b.wait_for(links_made=1, links_lost=0)
 
 
 def test_the_locked_memory_limit_fails_one_transfer_and_is_named(lab):
-    limited = {"user": NOBODY, "wrapper": ["prlimit", f"--memlock={2 * MIB}"]}
-    a, b = lab.daemon(PATIENT, 0), lab.daemon(PATIENT, 1, **limited)
+    a, b = limited_pair(lab, 2 * MIB)
     small, large = Flow(a, b, 64 * KIB), Flow(a, b, 4 * MIB)
     receive = large.ask()
     large.publish()
@@ -289,7 +274,8 @@ def test_status_and_doctor_explain_ports_that_are_not_used(lab):
         checks = daemon.client().query("doctor")["checks"]
         return {check["check"]: check["detail"] for check in checks if not check["ok"]}
 
-    plain = lab.daemon()
+    assert [port["used"] for port in lab.daemon().status()["ports"]] == [True, True]
+    plain = lab.daemon(FIRST_RAIL)
     first, second = plain.status()["ports"]
     assert (first["device"], first["used"], first["address"]) == ("rxe0", True, "192.0.2.1")
     assert (second["device"], second["used"]) == ("rxe1", False)

@@ -6,9 +6,30 @@
 #include <errno.h>
 #include <event2/event.h>
 #include <fcntl.h>
+#include <linux/capability.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+/* CAP_IPC_LOCK lifts the limit. */
+static bool may_lock_freely(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {{0}};
+    return syscall(SYS_capget, &header, sets) == 0 &&
+           (sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK));
+}
+
+uint64_t locked_memory_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY ||
+        may_lock_freely())
+        return UINT64_MAX;
+    return limit.rlim_cur;
+}
 
 bool device_error(struct error *error, int errno_value, const char *what, const char *device)
 {
@@ -132,8 +153,6 @@ static bool may_open(const struct device *device, struct error *error)
 
 static bool start(struct device *device, struct ibv_device *listed, struct error *error)
 {
-    if (listed->transport_type != IBV_TRANSPORT_IB)
-        return error_set(error, STATUS_UNAVAILABLE, "the device is neither InfiniBand nor RoCE");
     if (!may_open(device, error))
         return false;
     device->verbs = ibv_open_device(listed);
@@ -141,7 +160,7 @@ static bool start(struct device *device, struct ibv_device *listed, struct error
         return error_set_errno(error, errno, "cannot open the device");
     int failure = ibv_query_device(device->verbs, &device->limits);
     if (failure)
-        return error_set_errno(error, failure, "cannot query the device");
+        return error_set_errno(error, abs(failure), "cannot query the device");
     device->domain = ibv_alloc_pd(device->verbs);
     if (!device->domain)
         return device_error(error, errno, "make a protection domain", device->name);
@@ -182,8 +201,13 @@ struct device *device_open(struct context *context, struct ibv_device *listed, s
         error_no_memory(error);
         return NULL;
     }
-    *device = (struct device){
-        .context = context, .references = 1, .closing = {.run = run_close, .finish = finish_close}};
+    static atomic_uint opened;
+    *device = (struct device){.context = context,
+                              .number = opened++,
+                              .locking_limit = locked_memory_limit(),
+                              .binding = PTHREAD_MUTEX_INITIALIZER,
+                              .references = 1,
+                              .closing = {.run = run_close, .finish = finish_close}};
     memcpy(device->name, listed->name, sizeof(device->name));
     memcpy(device->node, listed->dev_name, sizeof(device->node));
     if (start(device, listed, error))
@@ -239,5 +263,5 @@ void device_unref(struct device *device)
     if (--device->references)
         return;
     AUDIT(device->gone && LIST_EMPTY(&device->clients) && LIST_EMPTY(&device->pins));
-    workers_submit(device->context->workers, QUEUE_HOST, &device->closing);
+    workers_submit(device->context->workers, QUEUE_TEARDOWN, &device->closing);
 }

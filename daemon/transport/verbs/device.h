@@ -9,6 +9,7 @@
 
 #include <bsd/sys/queue.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 
 #define DEVICE_NODE_FOLDER "/dev/infiniband"
 
@@ -30,11 +31,16 @@ struct pin;
 struct device {
     struct context *context;
     char name[IBV_SYSFS_NAME_MAX];
+    unsigned number;               /* in the order of opening */
     char node[IBV_SYSFS_NAME_MAX]; /* in DEVICE_NODE_FOLDER */
     struct ibv_context *verbs;
     struct ibv_pd *domain;
     struct ibv_comp_channel *completions;
     struct ibv_device_attr limits;
+    uint64_t near_nodes;     /* as in locality.h; 0 until its first survey has ended */
+    uint64_t locking_limit;  /* the daemon's, when the device was opened */
+    pthread_mutex_t binding; /* held by the worker that is binding queue pairs to a port */
+    unsigned next_vector;    /* completion queues take the device's interrupts in turn */
 
     size_t references;
     bool gone;
@@ -66,6 +72,9 @@ void device_abandon(struct device *device);
 
 struct device *device_ref(struct device *device);
 void device_unref(struct device *device);
+
+/* How much memory this process may lock; UINT64_MAX if any amount. Any thread. */
+uint64_t locked_memory_limit(void);
 
 /* As error_set_errno, for a call that locks memory: it adds the limit and its remedy where that may
  * be the cause. Any thread. */

@@ -1,14 +1,10 @@
-/* The survey, as `status` and `doctor` show it. */
+/* The survey and a channel's paths, as `status` and `doctor` show it. */
 #include "common/checks.h"
 #include "common/json.h"
 #include "common/text.h"
-#include "daemon/transport/verbs/rdma.h"
-#include "daemon/transport/verbs/survey.h"
+#include "daemon/transport/verbs/rdma_channel.h"
 
-#include <linux/capability.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <inttypes.h>
 
 static struct endpoint_text best_address(const struct rail *rail)
 {
@@ -44,8 +40,13 @@ json_t *rdma_ports(struct rdma *rdma)
     return ports;
 }
 
-static void check_device(json_t *checks, const struct port_facts *port)
+static void check_device(json_t *checks, const struct port_facts *port,
+                         const struct refusal *refusal)
 {
+    if (refusal) {
+        checks_add(checks, "device", refusal->remedy, "%s: %s", port->device, refusal->why);
+        return;
+    }
     bool denied = port->fault && port->fault->status == STATUS_PERMISSION_DENIED;
     if (port->fault && !denied) {
         checks_add(checks, "device", "mend that, or name another device in rdma.device", "%s: %s",
@@ -74,11 +75,32 @@ static const char *remedy_for_state(const struct port_facts *port)
     return "start a subnet manager, such as opensm, on the fabric";
 }
 
-static void check_port(json_t *checks, const struct port_facts *port,
-                       const struct port_choice *choice)
+static void check_resends(json_t *checks, const struct port_facts *port,
+                          const struct port_resends *resends)
 {
+    char text[400] = "";
+    json_t *counters = json_object();
+    for (size_t i = 0; i < resends->count; i++) {
+        size_t length = strlen(text);
+        snprintf(text + length, sizeof(text) - length, "%s%s %" PRIu64, i ? ", " : "",
+                 resends->counters[i].name, resends->counters[i].value);
+        json_object_set_new(counters, resends->counters[i].name,
+                            json_integer((json_int_t)resends->counters[i].value));
+    }
+    checks_add(checks, "resends", NULL, "%s port %u has counted %s", port->device, port->number,
+               text);
+    json_t *check = json_array_get(checks, json_array_size(checks) - 1);
+    json_object_set_new(check, "device", json_of_string(port->device));
+    json_object_set_new(check, "port", json_integer(port->number));
+    json_object_set_new(check, "counters", counters);
+}
+
+static void check_port(json_t *checks, const struct survey *survey, size_t position)
+{
+    const struct port_facts *port = &survey->ports[position];
+    const struct port_choice *choice = &survey->choices[position];
     const struct rail *rail = &choice->rail;
-    check_device(checks, port);
+    check_device(checks, port, survey_adapter(survey, port->device)->refusal);
     if (port->fault)
         return;
     checks_add(checks, "port", remedy_for_state(port), "%s port %u is %s, %g Gb/s, MTU %u",
@@ -93,6 +115,29 @@ static void check_port(json_t *checks, const struct port_facts *port,
     else if (choice->problem == PORT_FINE)
         checks_add(checks, "address", NULL, "%s port %u has %s, GID index %u", port->device,
                    port->number, best_address(rail).text, rail->addresses[0].index);
+    if (survey->resends && survey->resends[position].count)
+        check_resends(checks, port, &survey->resends[position]);
+}
+
+/* Only the site knows which class is lossless, so this informs and never fails. */
+static void check_traffic_class(const struct survey *survey, int64_t traffic_class, json_t *checks)
+{
+    bool has_roce = false;
+    for (size_t i = 0; i < survey->used_count; i++)
+        has_roce |= is_roce(&survey->ports[survey->used[i]]);
+    if (has_roce && !traffic_class)
+        checks_add(checks, "traffic class", NULL,
+                   "0, which most RoCE fabrics drop under load; if resends grow, set "
+                   "rdma.traffic_class to the lossless class (often 106)");
+}
+
+static void check_huge_pages(const struct survey *survey, json_t *checks)
+{
+    if (survey->touched_bytes)
+        checks_add(checks, "huge pages", NULL,
+                   "%" PRIu64 "%% of the %s of shared memory that the daemon has touched",
+                   100 * survey->huge_bytes / survey->touched_bytes,
+                   text_of_size(survey->touched_bytes).text);
 }
 
 static bool has_port(const struct survey *survey, const char *item, bool used_only)
@@ -119,32 +164,22 @@ static void check_item(const struct survey *survey, const char *item, json_t *ch
         const struct port_choice *choice = &survey->choices[i];
         if (choice->wanted && (!item || rail_item_names(item, survey->ports[i].device)) &&
             (!served || choice->problem == PORT_FINE))
-            check_port(checks, &survey->ports[i], choice);
+            check_port(checks, survey, i);
     }
-}
-
-/* CAP_IPC_LOCK lifts the limit. */
-static bool may_lock_freely(void)
-{
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {{0}};
-    return syscall(SYS_capget, &header, sets) == 0 &&
-           (sets[CAP_TO_INDEX(CAP_IPC_LOCK)].effective & CAP_TO_MASK(CAP_IPC_LOCK));
 }
 
 static void check_locked_memory(const struct survey *survey, uint64_t memory, json_t *checks)
 {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_MEMLOCK, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY ||
-        may_lock_freely()) {
+    uint64_t limit = locked_memory_limit();
+    if (limit == UINT64_MAX) {
         checks_add(checks, "locked memory", NULL, "unlimited");
         return;
     }
     /* Each device counts a region again. */
-    bool enough = limit.rlim_cur / MAX(survey->used_count, 1) >= memory;
+    bool enough = limit / MAX(survey->used_count, 1) >= memory;
     checks_add(checks, "locked memory", enough ? NULL : LOCKED_MEMORY_REMEDY,
                "the locked-memory limit is %s, and each rail may register %s (limits.memory)",
-               text_of_size(limit.rlim_cur).text, text_of_size(memory).text);
+               text_of_size(limit).text, text_of_size(memory).text);
 }
 
 bool rdma_is_expected(struct rdma *rdma)
@@ -178,5 +213,58 @@ void rdma_diagnose(struct rdma *rdma, json_t *checks)
     const struct string_list *items = &settings->rdma.device;
     for (size_t i = 0; i < MAX(items->count, 1); i++)
         check_item(survey, items->count ? items->items[i] : NULL, checks);
+    check_traffic_class(survey, settings->rdma.traffic_class, checks);
     check_locked_memory(survey, settings->limits.memory, checks);
+    check_huge_pages(survey, checks);
+    if (survey->no_locality.status != STATUS_OK && survey->used_count > 1)
+        checks_add(checks, "topology", NULL, "rails are used without regard to NUMA nodes: %s",
+                   survey->no_locality.message);
+}
+
+static bool is_shown(const struct path *path)
+{
+    return path->state == PATH_IN_USE && !path->plan.ordered;
+}
+
+static json_t *path_json(const struct path *path)
+{
+    const struct lane *lane = path->lanes[0];
+    uint64_t sent = 0;
+    uint64_t received = 0;
+    for (size_t i = 0; i < path->lane_count; i++) {
+        sent += path->ledgers[i].sent_bytes;
+        received += path->ledgers[i].received_bytes;
+    }
+    return json_pack(
+        "{so si si ss si so ss si si sf si sI sI}", "device", json_of_string(path->local.device),
+        "port", path->local.port, "gid_index", (int)lane->local.address->index, "address",
+        endpoint_text(lane->local).text, "mtu", (int)path->local.mtu, "peer_device",
+        json_of_string(path->remote.device), "peer_address", endpoint_text(lane->remote).text,
+        "peer_mtu", (int)path->remote.mtu, "path_mtu", (int)lane->pair.mtu, "gbps",
+        path->local.gbps, "lanes", (int)path->lane_count, "sent_bytes", (json_int_t)sent,
+        "received_bytes", (json_int_t)received);
+}
+
+json_t *rdma_channel_rails(struct channel *channel)
+{
+    json_t *rails = json_array();
+    const struct path *path;
+    TAILQ_FOREACH (path, &CONTAINER_OF(channel, struct rdma_channel, base)->paths, link)
+        if (is_shown(path))
+            json_array_append_new(rails, path_json(path));
+    return rails;
+}
+
+void rdma_channel_diagnose(struct channel *channel, json_t *checks)
+{
+    const struct path *path;
+    TAILQ_FOREACH (path, &CONTAINER_OF(channel, struct rdma_channel, base)->paths, link) {
+        if (!is_shown(path))
+            continue;
+        const struct lane *lane = path->lanes[0];
+        checks_add(checks, "path", NULL, "%s port %u (%s, MTU %u) to %s (%s, MTU %u), at MTU %u",
+                   path->local.device, path->local.port, endpoint_text(lane->local).text,
+                   path->local.mtu, path->remote.device, endpoint_text(lane->remote).text,
+                   path->remote.mtu, lane->pair.mtu);
+    }
 }

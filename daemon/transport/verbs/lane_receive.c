@@ -1,6 +1,9 @@
 #include "common/wire.h"
 #include "daemon/transport/verbs/lane.h"
 
+#include <event2/event.h>
+#include <stdlib.h>
+
 #define POLL_BATCH 32
 #define RECEIVE_CHAIN 64U
 
@@ -16,7 +19,7 @@ void lane_post_receives(struct lane *lane)
         struct ibv_recv_wr *refused;
         int failure = ibv_post_recv(lane->pair.verbs, chain, &refused);
         if (failure) {
-            lane_fail(lane, "cannot post a receive: %s", strerror(failure));
+            lane_fail(lane, "cannot post a receive: %s", strerror(abs(failure)));
             return;
         }
         lane->receives_posted += count;
@@ -47,7 +50,7 @@ static void on_ack(struct lane *lane)
 /* Call it after the handler, because the ACK lets the peer overwrite what the handler reads. */
 static void count_write(struct lane *lane, uint32_t slots)
 {
-    lane->writes_received++;
+    lane->ledger->received++;
     if (!lane_is_live(lane) || !batch_add(&lane->unacknowledged, lane->pair.local.receives, slots))
         return;
     lane->unacknowledged = (struct batch){0};
@@ -57,12 +60,13 @@ static void count_write(struct lane *lane, uint32_t slots)
 
 static void on_messages(struct lane *lane, uint32_t size)
 {
-    size_t offset = (size_t)lane->next_slot_in * RING_SLOT_SIZE;
-    if (!lane->ordered || !size || size > (size_t)RING_SLOTS * RING_SLOT_SIZE - offset) {
+    size_t slot_size = lane_slot_size(lane);
+    size_t offset = lane->next_slot_in * slot_size;
+    if (!size || size > RING_SLOTS * slot_size - offset) {
         lane_fail(lane, "the peer wrote %u bytes of messages outside the ring", size);
         return;
     }
-    uint32_t slots = howmany(size, RING_SLOT_SIZE);
+    uint32_t slots = (uint32_t)howmany(size, slot_size);
     lane->next_slot_in = (lane->next_slot_in + slots) % RING_SLOTS;
     lane->events->messages(lane->owner, (struct bytes){lane_area(lane)->ring + offset, size});
     count_write(lane, slots);
@@ -70,9 +74,10 @@ static void on_messages(struct lane *lane, uint32_t size)
 
 static void on_content(struct lane *lane, uint32_t index, uint32_t size)
 {
-    uint32_t *tally = &lane_area(lane)->tallies[lane->writes_received % (LANE_RECEIVES_MAX + 1)];
+    uint32_t *tally = &lane_area(lane)->tallies[lane->ledger->received % (LANE_RECEIVES_MAX + 1)];
     uint64_t bytes = (uint64_t)*tally + size;
     *tally = 0;
+    lane->ledger->received_bytes += bytes;
     lane->events->content(lane->owner, index, bytes);
     count_write(lane, 0);
 }
@@ -106,21 +111,14 @@ static void on_completion(struct lane *lane, const struct ibv_wc *completion)
         lane_retire(lane, completion->wr_id);
 }
 
-void lane_poll(struct lane *lane)
+/* Takes one queue's worth at most, so that a busy peer cannot keep the loop here. False if nothing
+ * had completed. */
+static bool take_completions(struct lane *lane)
 {
-    if (!lane_is_live(lane))
-        return;
     struct ibv_cq *queue = lane->pair.completions;
-    AUDIT(lane->last_staged - lane->last_retired + lane->receives_posted <= (uint64_t)queue->cqe);
-    int failure = ibv_req_notify_cq(queue, 0);
-    if (failure)
-        lane_fail(lane, "cannot arm the completion queue: %s", strerror(failure));
-
-    /* Whatever came after the arming raises another event, so one queue's worth is enough, and a
-     * busy peer cannot keep the loop here. */
-    int count = POLL_BATCH;
-    for (int left = queue->cqe; left > 0 && count == POLL_BATCH && lane_is_live(lane);
-         left -= count) {
+    int taken = 0;
+    for (int count = POLL_BATCH; count == POLL_BATCH && taken < queue->cqe && lane_is_live(lane);
+         taken += count) {
         struct ibv_wc completions[POLL_BATCH];
         count = ibv_poll_cq(queue, POLL_BATCH, completions);
         if (count < 0)
@@ -128,6 +126,37 @@ void lane_poll(struct lane *lane)
         for (int i = 0; i < count && lane_is_live(lane); i++)
             on_completion(lane, &completions[i]);
     }
-    if (lane_is_live(lane))
-        lane->events->polled(lane->owner);
+    if (taken > 0 && lane_is_live(lane))
+        lane->events->polled(lane->owner, lane);
+    return taken > 0;
+}
+
+/* While the loop stays awake anyway, a lane that was busy a moment ago is polled on every turn, and
+ * its completions cost no interrupt. */
+static bool keeps_polling(struct lane *lane, bool was_busy)
+{
+    const struct context *context = lane->pair.device->context;
+    if (!context->is_polling)
+        return false;
+    int64_t time = monotonic_now();
+    if (was_busy)
+        lane->busy_until = time + context->settings->busy_poll;
+    return time < lane->busy_until && event_add(lane->poller, &(struct timeval){0}) == 0;
+}
+
+void lane_poll(struct lane *lane)
+{
+    if (!lane_is_live(lane))
+        return;
+    struct ibv_cq *queue = lane->pair.completions;
+    AUDIT(lane->last_staged - lane->last_retired + lane->receives_posted <= (uint64_t)queue->cqe);
+    /* Poll before arming: mlx5 interrupts at once if it is armed with entries unread. */
+    bool was_busy = take_completions(lane);
+    if (!lane_is_live(lane) || keeps_polling(lane, was_busy))
+        return;
+    int failure = ibv_req_notify_cq(queue, 0);
+    if (failure)
+        lane_fail(lane, "cannot arm the completion queue: %s", strerror(abs(failure)));
+    /* What completed before the arming may raise no event. */
+    take_completions(lane);
 }

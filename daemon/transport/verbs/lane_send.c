@@ -1,6 +1,8 @@
 #include "common/wire.h"
 #include "daemon/transport/verbs/lane.h"
 
+#include <stdlib.h>
+
 #define SENDS_KEPT_FOR_ACKS 1
 /* So that the peer can read, and return slots, while more of a long message is on its way. */
 #define SLOTS_PER_WRITE_MAX (RING_SLOTS / 4)
@@ -39,7 +41,7 @@ static void ring_doorbell(struct lane *lane)
     struct ibv_send_wr *refused;
     int failure = ibv_post_send(lane->pair.verbs, lane->chain, &refused);
     if (failure)
-        lane_fail(lane, "cannot post a write: %s", strerror(failure));
+        lane_fail(lane, "cannot post a write: %s", strerror(abs(failure)));
 }
 
 static bool goes_inline(const struct lane *lane, const struct write_segment *segment)
@@ -58,15 +60,15 @@ static struct ibv_send_wr *stage(struct lane *lane, const struct write_segment *
     bool copied = segment->length && goes_inline(lane, segment);
     *source = (struct ibv_sge){copied ? (uintptr_t)segment->pointer : segment->source,
                                segment->length, segment->source_key};
-    *request = (struct ibv_send_wr){
-        .wr_id = ++lane->last_staged,
-        .next = request + 1,
-        .sg_list = source,
-        .num_sge = segment->length != 0, /* to mlx5, an entry of length 0 means 2 GiB */
-        .opcode = IBV_WR_RDMA_WRITE,
-        .send_flags = copied ? IBV_SEND_INLINE : 0,
-        .wr.rdma = {segment->target, segment->target_key},
-    };
+    /* Field by field: clearing all 128 bytes would be much of the cost of a scattered block. */
+    request->wr_id = ++lane->last_staged;
+    request->next = request + 1;
+    request->sg_list = source;
+    request->num_sge = segment->length != 0; /* to mlx5, an entry of length 0 means 2 GiB */
+    request->opcode = IBV_WR_RDMA_WRITE;
+    request->send_flags = copied ? IBV_SEND_INLINE : 0;
+    request->wr.rdma.remote_addr = segment->target;
+    request->wr.rdma.rkey = segment->target_key;
     /* Only a completion frees entries, so a full queue must always have one coming. */
     if (lane->last_staged - lane->last_signalled >= lane->pair.sends / 2)
         signal_last(lane);
@@ -99,40 +101,48 @@ static struct write_segment nothing(const struct lane *lane)
     return between_areas(lane, 0, 0, 0);
 }
 
-static void take_credit(struct lane *lane, uint32_t slots)
+static void take_credit(struct lane *lane, uint32_t slots, struct counted_write write)
 {
+    struct lane_ledger *ledger = lane->ledger;
     credits_take(&lane->credits, slots);
-    lane->writes_sent++;
+    ledger->latest[ledger->sent++ % ARRAY_SIZE(ledger->latest)] = write;
+    ledger->sent_bytes += write.bytes;
 }
 
 void lane_probe(struct lane *lane)
 {
+    /* Messages may follow at once, and overtake it. So on the ordered lane it goes to the peer's
+     * outgoing ring, which the peer leaves alone until it has seen the probe's completion. */
     size_t ring = offsetof(struct lane_area, ring);
+    size_t from = lane->ordered ? offsetof(struct lane_area, probe_out) : ring;
+    size_t to = lane->ordered ? offsetof(struct lane_area, ring_out) : ring;
     struct write_segment probe =
-        between_areas(lane, ring, ring, (size_t)LANE_PROBE_PACKETS * lane->pair.mtu);
+        between_areas(lane, from, to, (size_t)LANE_PROBE_PACKETS * lane->pair.mtu);
     /* No ACK can be due yet, so the probe uses a receive that is set aside for ACKs. */
     stage_with_immediate(lane, &probe, WIRE_IMMEDIATE_MESSAGE);
     signal_last(lane);
     ring_doorbell(lane);
 }
 
-size_t lane_stage_messages(struct lane *lane, struct bytes stream)
+size_t lane_stage_messages(struct lane *lane, struct bytes header, struct bytes stream)
 {
+    size_t slot_size = lane_slot_size(lane);
     uint32_t slots = MIN(credits_free_slots(&lane->credits), RING_SLOTS - lane->next_slot_out);
-    size_t size = MIN(stream.size, (size_t)MIN(slots, SLOTS_PER_WRITE_MAX) * RING_SLOT_SIZE);
-    if (!size || !lane_room(lane))
+    if (!slots || !stream.size || !lane_room(lane))
         return 0;
+    size_t size = MIN(header.size + stream.size, MIN(slots, SLOTS_PER_WRITE_MAX) * slot_size);
     /* The copy mirrors the peer's ring, so the ACK that frees a slot there frees it here. */
-    size_t offset = (size_t)lane->next_slot_out * RING_SLOT_SIZE;
-    memcpy(lane_area(lane)->ring_out + offset, stream.data, size);
+    size_t offset = lane->next_slot_out * slot_size;
+    size_t from = lane_ring_out_offset(lane) + offset;
+    memcpy(mempcpy(lane->pair.area + from, header.data, header.size), stream.data,
+           size - header.size);
     struct write_segment segment =
-        between_areas(lane, offsetof(struct lane_area, ring_out) + offset,
-                      offsetof(struct lane_area, ring) + offset, size);
+        between_areas(lane, from, offsetof(struct lane_area, ring) + offset, size);
     stage_with_immediate(lane, &segment, WIRE_IMMEDIATE_MESSAGE);
-    slots = (uint32_t)howmany(size, RING_SLOT_SIZE);
-    take_credit(lane, slots);
+    slots = (uint32_t)howmany(size, slot_size);
+    take_credit(lane, slots, (struct counted_write){.index = WIRE_IMMEDIATE_MESSAGE});
     lane->next_slot_out = (lane->next_slot_out + slots) % RING_SLOTS;
-    return size;
+    return size - header.size;
 }
 
 static void add_to_chunk(const struct lane *lane, struct chunk *chunk,
@@ -150,7 +160,7 @@ void lane_stage_segment(struct lane *lane, struct chunk *chunk, const struct wri
 
 static void stage_tally(struct lane *lane, uint32_t bytes)
 {
-    size_t number = lane->writes_sent % (LANE_RECEIVES_MAX + 1);
+    size_t number = lane->ledger->sent % (LANE_RECEIVES_MAX + 1);
     size_t offset = number * sizeof(bytes);
     lane_area(lane)->tallies_out[number] = bytes;
     struct write_segment tally =
@@ -166,12 +176,12 @@ void lane_stage_last(struct lane *lane, struct chunk *chunk, const struct write_
     /* The key of an empty write may be anything, but it might as well be a good one. */
     struct write_segment last = segment->length ? *segment : nothing(lane);
     stage_with_immediate(lane, &last, chunk->index);
-    take_credit(lane, 0);
     add_to_chunk(lane, chunk, segment);
+    take_credit(lane, 0, (struct counted_write){chunk->index, chunk->bytes});
     if (!chunk->holds_source)
         return;
-    lane->chunks[lane->last_staged % lane->pair.sends] =
-        (struct sent_chunk){chunk->tag, chunk->bytes};
+    lane->chunks[lane->chunks_end++ & lane->chunk_mask] =
+        (struct sent_chunk){lane->last_staged, chunk->tag, chunk->bytes};
     lane->last_tagged = lane->last_staged;
     lane->bytes_in_flight += chunk->bytes;
     /* The window opens in steps, so that it never drains. */
@@ -193,12 +203,12 @@ void lane_retire(struct lane *lane, uint64_t number)
 {
     AUDIT(number > lane->last_retired && number <= lane->last_signalled);
     lane->checks_without_completion = 0;
-    while (lane->last_retired < number && lane_is_live(lane)) {
-        struct sent_chunk *entry = &lane->chunks[++lane->last_retired % lane->pair.sends];
-        struct sent_chunk chunk = *entry;
-        if (!chunk.tag)
-            continue;
-        entry->tag = NULL;
+    lane->last_retired = number;
+    while (lane->first_chunk != lane->chunks_end && lane_is_live(lane)) {
+        struct sent_chunk chunk = lane->chunks[lane->first_chunk & lane->chunk_mask];
+        if (chunk.number > number)
+            break;
+        lane->first_chunk++;
         lane->bytes_in_flight -= chunk.bytes;
         lane->events->retired(lane->owner, chunk.tag);
     }

@@ -47,6 +47,8 @@
       union ibv_gid *gid), (context, port_num, index, gid)) \
     X(int, ibv_query_port, (struct ibv_context *context, uint8_t port_num, \
       struct _compat_ibv_port_attr *port_attr), (context, port_num, port_attr)) \
+    X(int, ibv_query_pkey, (struct ibv_context *context, uint8_t port_num, int index, \
+      __be16 *pkey), (context, port_num, index, pkey)) \
     X(const char *, ibv_wc_status_str, (enum ibv_wc_status status), (status))
 /* clang-format on */
 

@@ -1,12 +1,10 @@
-/* Tensors on their way: exposing buffers, and cutting writes into chunks for the lanes. */
-#include "daemon/transport/verbs/pin.h"
+/* Tensors on their way out: cutting writes into chunks, for the lanes that join their memory at
+ * this end to the buffer at the other. */
 #include "daemon/transport/verbs/rdma_channel.h"
 #include "daemon/transport/verbs/target.h"
 
 #include <stdlib.h>
 
-/* Content up to this size goes on the ordered lane, so it needs only that lane's rail. */
-#define SMALL_CONTENT (16 * KIB)
 /* The send entries that must be free to stage a segment that is not a chunk's last: one for it, one
  * for the chunk's tally and one for the last segment. */
 #define SENDS_TO_GO_ON 3
@@ -22,216 +20,207 @@ enum write_state {
     WRITE_FINISHED,
 };
 
+/* The writes that can use the same lanes. So one that waits for busy rails holds up no write that
+ * has others. It exists only while it has a write. */
+struct write_queue {
+    TAILQ_ENTRY(write_queue) link;
+    bool is_small;
+    rail_set own_rails;
+    rail_set peer_rails;
+    struct write_list by_age;
+    struct write_list by_turn;
+    bool oldest_is_next;
+};
+
 struct write {
     struct rdma_channel *channel;
     struct outbound *outbound;
     enum write_state state;
-    bool small;
+    bool is_small;
+    bool was_stopped;
     size_t chunks_in_flight;
     struct range_walk source;
     struct target target;
     struct pin_wait wait;
+    struct write_queue *queue;
     TAILQ_ENTRY(write) in_all;
-    TAILQ_ENTRY(write) in_queue; /* small, bulk_by_age or finished */
+    TAILQ_ENTRY(write) in_queue; /* by_age or finished */
     TAILQ_ENTRY(write) in_turns;
 };
 
-struct exposing {
-    struct rdma_channel *channel;
-    struct inbound *inbound;
-    struct pin_wait wait;
-    LIST_ENTRY(exposing) link;
-};
-
-struct channel_keys {
-    struct target_keys keys;
-    struct device *const *devices;
-};
-
-void payload_init(struct content *content)
+void payload_init(struct writes *writes)
 {
-    TAILQ_INIT(&content->all);
-    TAILQ_INIT(&content->small);
-    TAILQ_INIT(&content->bulk_by_age);
-    TAILQ_INIT(&content->bulk_by_turn);
-    TAILQ_INIT(&content->finished);
+    TAILQ_INIT(&writes->all);
+    TAILQ_INIT(&writes->finished);
+    TAILQ_INIT(&writes->queues);
 }
 
-static const struct pin *pin_on_rail(const struct target_keys *keys, const void *memory,
-                                     size_t rail)
+void payload_mark_pins(const struct writes *writes)
 {
-    return pin_find(memory, CONTAINER_OF(keys, struct channel_keys, keys)->devices[rail]);
+    const struct write *write;
+    TAILQ_FOREACH (write, &writes->all, in_all)
+        pins_mark(&write->wait);
 }
 
-/* Devices may have different limits, and the setting may have changed between two pins. */
-static uint64_t common_part_size(const struct target_keys *keys, const void *memory)
+static struct write_queue *queue_for(struct writes *writes, const struct write *write)
 {
-    uint64_t divisor = 0;
-    for (size_t rail = 0; rail < keys->rail_count; rail++) {
-        for (uint64_t other = pin_on_rail(keys, memory, rail)->part_size; other;) {
-            uint64_t rest = divisor % other;
-            divisor = other;
-            other = rest;
-        }
-    }
-    return divisor;
+    struct write_queue *queue;
+    TAILQ_FOREACH (queue, &writes->queues, link)
+        if (queue->is_small == write->is_small && queue->own_rails == write->wait.rails &&
+            queue->peer_rails == write->target.rails)
+            return queue;
+    queue = writes->spare_queue ? writes->spare_queue : malloc(sizeof(*queue));
+    writes->spare_queue = NULL;
+    if (!queue)
+        return NULL;
+    *queue = (struct write_queue){.is_small = write->is_small,
+                                  .own_rails = write->wait.rails,
+                                  .peer_rails = write->target.rails};
+    TAILQ_INIT(&queue->by_age);
+    TAILQ_INIT(&queue->by_turn);
+    TAILQ_INSERT_TAIL(&writes->queues, queue, link);
+    return queue;
 }
 
-static uint32_t key_at(const struct target_keys *keys, const void *memory, uint64_t offset,
-                       size_t rail)
+static bool enqueue(struct write *write, struct error *error)
 {
-    const struct pin *pin = pin_on_rail(keys, memory, rail);
-    return pin->parts[offset / pin->part_size]->rkey;
+    struct writes *writes = &write->channel->writes;
+    if (!(write->queue = queue_for(writes, write)))
+        return error_no_memory(error);
+    write->state = WRITE_QUEUED;
+    writes->bulk_count += !write->is_small;
+    TAILQ_INSERT_TAIL(&write->queue->by_age, write, in_queue);
+    TAILQ_INSERT_TAIL(&write->queue->by_turn, write, in_turns);
+    return true;
 }
 
-static bool describe(struct inbound *inbound, const struct pin_wait *wait, struct error *error)
+static void dequeue(struct write *write)
 {
-    struct channel_keys keys = {{wait->device_count, common_part_size, key_at}, wait->devices};
-    return target_describe(inbound->ranges, inbound->bytes, &keys.keys, &inbound->target, error);
-}
-
-static void on_buffer_pinned(struct pin_wait *wait, const struct error *failure)
-{
-    struct exposing *exposing = CONTAINER_OF(wait, struct exposing, wait);
-    struct rdma_channel *channel = exposing->channel;
-    struct inbound *inbound = exposing->inbound;
-    struct error error;
-    bool ready = channel->state == CHANNEL_READY;
-    if (ready && !failure && !describe(inbound, wait, &error))
-        failure = &error;
-    LIST_REMOVE(exposing, link);
-    free(exposing);
-    if (ready)
-        channel->base.events->exposed(channel->base.owner, inbound, failure);
-}
-
-enum exposure payload_expose(struct rdma_channel *channel, struct inbound *inbound,
-                             struct error *error)
-{
-    inbound->target = (struct wire_target){0};
-    if (!inbound->bytes)
-        return EXPOSURE_READY;
-    struct pin_wait wait = {
-        .ranges = inbound->ranges,
-        .devices = channel->devices,
-        .device_count = inbound->bytes <= SMALL_CONTENT ? 1 : channel->device_count,
-        .done = on_buffer_pinned,
-    };
-    enum pin_result result = pins_acquire(&wait, error);
-    if (result != PINS_PENDING)
-        return result == PINS_READY && describe(inbound, &wait, error) ? EXPOSURE_READY
-                                                                       : EXPOSURE_FAILED;
-    /* Only a wait needs to be allocated. */
-    pins_cancel(&wait);
-    struct exposing *exposing = malloc(sizeof(*exposing));
-    if (!exposing) {
-        error_no_memory(error);
-        return EXPOSURE_FAILED;
-    }
-    *exposing = (struct exposing){.channel = channel, .inbound = inbound, .wait = wait};
-    LIST_INSERT_HEAD(&channel->content.exposing, exposing, link);
-    result = pins_acquire(&exposing->wait, error);
-    AUDIT(result == PINS_PENDING);
-    return EXPOSURE_PENDING;
-}
-
-static void write_free(struct content *content, struct write *write)
-{
+    struct writes *writes = &write->channel->writes;
+    struct write_queue *queue = write->queue;
     pins_cancel(&write->wait);
+    if (!queue)
+        return;
+    write->queue = NULL;
+    writes->bulk_count -= !write->is_small;
+    TAILQ_REMOVE(&queue->by_age, write, in_queue);
+    TAILQ_REMOVE(&queue->by_turn, write, in_turns);
+    if (TAILQ_EMPTY(&queue->by_age)) {
+        TAILQ_REMOVE(&writes->queues, queue, link);
+        free(writes->spare_queue);
+        writes->spare_queue = queue;
+    }
+}
+
+static void write_free(struct writes *writes, struct write *write)
+{
+    dequeue(write);
     target_release(&write->target);
-    TAILQ_REMOVE(&content->all, write, in_all);
-    free(content->spare);
-    content->spare = write;
+    TAILQ_REMOVE(&writes->all, write, in_all);
+    free(writes->spare);
+    writes->spare = write;
 }
 
 static void end_write(struct write *write, const struct error *error)
 {
     struct rdma_channel *channel = write->channel;
     struct outbound *outbound = write->outbound;
-    write_free(&channel->content, write);
+    write_free(&channel->writes, write);
     channel->base.events->written(channel->base.owner, outbound, error);
 }
 
-static void enqueue(struct content *content, struct write *write)
-{
-    write->state = WRITE_QUEUED;
-    TAILQ_INSERT_TAIL(write->small ? &content->small : &content->bulk_by_age, write, in_queue);
-    if (!write->small)
-        TAILQ_INSERT_TAIL(&content->bulk_by_turn, write, in_turns);
-}
-
-static void on_source_pinned(struct pin_wait *wait, const struct error *error)
+static void on_source_pinned(struct pin_wait *wait, const struct error *failure)
 {
     struct write *write = CONTAINER_OF(wait, struct write, wait);
     struct rdma_channel *channel = write->channel;
+    struct error error;
     if (channel->state != CHANNEL_READY)
         return;
-    if (error) {
-        end_write(write, error);
-        return;
-    }
-    enqueue(&channel->content, write);
-    channel_pump(channel);
+    /* If its devices have all gone, it finds no lane, and the reader asks again. */
+    if (failure && wait->rails)
+        end_write(write, failure);
+    else if (!enqueue(write, &error))
+        end_write(write, &error);
+    else
+        channel_pump(channel);
+}
+
+/* This end's rails that lead to the buffer. */
+static rail_set rails_towards(const struct rdma_channel *channel, const struct write *write)
+{
+    const struct lane *ordered = channel->ordered;
+    if (write->is_small && ordered && lane_joins(ordered, ALL_RAILS, write->target.rails))
+        return RAIL_BIT(ordered->own_rail);
+    rail_set rails = 0;
+    for (size_t i = 0; i < channel->bulk_count; i++)
+        if (lane_joins(channel->bulk[i], ALL_RAILS, write->target.rails))
+            rails |= RAIL_BIT(channel->bulk[i]->own_rail);
+    return rails;
+}
+
+static uint64_t start_of_selection(const struct range_list *selection)
+{
+    uint64_t start = UINT64_MAX;
+    for (size_t i = 0; i < selection->count; i++)
+        start = MIN(start, selection->ranges[i].offset);
+    return start;
 }
 
 static enum pin_result prepare(struct rdma_channel *channel, struct write *write,
                                struct error *error)
 {
     const struct outbound *outbound = write->outbound;
-    write->small = outbound->bytes <= SMALL_CONTENT;
-    if (!outbound->bytes)
+    write->is_small = outbound->bytes <= SMALL_CONTENT;
+    if (!outbound->bytes) {
+        write->wait.rails = write->target.rails = ALL_RAILS;
         return PINS_READY;
+    }
     if (!target_read(&write->target, &outbound->target, outbound->bytes, error))
         return PINS_FAILED;
-    write->small |= write->target.rail_count < channel->peer_rail_count;
     write->wait = (struct pin_wait){
         .ranges = outbound->layout,
+        .start = outbound->selection ? start_of_selection(outbound->selection) : 0,
+        .end = outbound->selection ? outbound->selection->end : outbound->bytes,
+        .bytes = outbound->bytes,
         .devices = channel->devices,
-        .device_count = write->small ? 1 : channel->device_count,
+        .rails = rails_for_memory(channel, outbound->layout, outbound->bytes,
+                                  rails_towards(channel, write)),
         .done = on_source_pinned,
     };
-    return pins_acquire(&write->wait, error);
+    return write->wait.rails ? pins_acquire(&write->wait, error) : PINS_READY;
 }
 
 bool payload_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error)
 {
-    struct content *content = &channel->content;
+    struct writes *writes = &channel->writes;
     if (outbound->index >= WIRE_IMMEDIATE_ACK)
         return error_set(error, STATUS_INVALID_ARGUMENT, "request index %u is reserved",
                          outbound->index);
-    struct write *write = content->spare ? content->spare : malloc(sizeof(*write));
+    struct write *write = writes->spare ? writes->spare : malloc(sizeof(*write));
     if (!write)
         return error_no_memory(error);
-    content->spare = NULL;
+    writes->spare = NULL;
     *write = (struct write){
         .channel = channel,
         .outbound = outbound,
         .source = {.layout = outbound->layout, .selection = outbound->selection},
     };
-    TAILQ_INSERT_TAIL(&content->all, write, in_all);
+    TAILQ_INSERT_TAIL(&writes->all, write, in_all);
     enum pin_result result = prepare(channel, write, error);
-    if (result == PINS_FAILED) {
-        write_free(content, write);
+    if (result == PINS_FAILED || (result == PINS_READY && !enqueue(write, error))) {
+        write_free(writes, write);
         return false;
     }
-    if (result == PINS_READY)
-        enqueue(content, write);
     outbound->transport_data = write;
     return true;
 }
 
 static void stop_posting(struct write *write)
 {
-    struct content *content = &write->channel->content;
-    pins_cancel(&write->wait);
-    if (write->state == WRITE_QUEUED) {
-        TAILQ_REMOVE(write->small ? &content->small : &content->bulk_by_age, write, in_queue);
-        if (!write->small)
-            TAILQ_REMOVE(&content->bulk_by_turn, write, in_turns);
-    }
+    dequeue(write);
     write->state = write->chunks_in_flight ? WRITE_DRAINING : WRITE_FINISHED;
     if (write->state == WRITE_FINISHED) {
-        TAILQ_INSERT_TAIL(&content->finished, write, in_queue);
+        TAILQ_INSERT_TAIL(&write->channel->writes.finished, write, in_queue);
         channel_announce_later(write->channel);
     }
 }
@@ -239,26 +228,39 @@ static void stop_posting(struct write *write)
 void payload_stop_write(struct outbound *outbound)
 {
     struct write *write = outbound->transport_data;
+    write->was_stopped = true;
     if (write->state < WRITE_DRAINING)
         stop_posting(write);
 }
 
+bool payload_holds_up_stop(const struct lane *lane)
+{
+    for (uint32_t at = lane->first_chunk; at != lane->chunks_end; at++) {
+        const struct write *write = lane->chunks[at & lane->chunk_mask].tag;
+        if (write->was_stopped)
+            return true;
+    }
+    return false;
+}
+
 static struct write_segment next_segment(struct write *write, const struct lane *lane,
-                                         uint64_t position, uint64_t limit)
+                                         uint64_t position, uint64_t limit, const struct pin **pin)
 {
     if (!limit)
         return (struct write_segment){0};
     struct piece source = range_walk_at(&write->source, position, limit);
     const struct memory *memory = source.memory;
-    const struct pin *pin = pin_find(memory, lane->pair.device);
-    uint64_t part = source.offset / pin->part_size;
-    limit = MIN(source.length, (part + 1) * pin->part_size - source.offset);
-    struct target_piece target = target_at(&write->target, position, limit, lane->peer_key);
+    if (!*pin || (*pin)->memory != memory)
+        *pin = pin_find(memory, lane->pair.device);
+    const struct pin_part *part = pin_part_at(*pin, source.offset);
+    uint64_t part_end = (uint64_t)(part - (*pin)->parts + 1) * (*pin)->part_size;
+    limit = MIN(source.length, part_end - source.offset);
+    struct target_piece target = target_at(&write->target, position, limit, lane->peer_rail);
     return (struct write_segment){
         .pointer = memory->kind == MEMORY_MEMFD ? memory->base + source.offset : NULL,
         .source = source.offset,
         .target = target.address,
-        .source_key = pin->parts[part]->lkey,
+        .source_key = part->registration->lkey,
         .target_key = target.key,
         .length = (uint32_t)target.length,
     };
@@ -266,7 +268,7 @@ static struct write_segment next_segment(struct write *write, const struct lane 
 
 static uint64_t paced(const struct write *write, uint64_t bytes)
 {
-    bool is_gentle = !write->small && write->channel->content.gentle_chunks;
+    bool is_gentle = !write->is_small && write->channel->writes.gentle_chunks;
     return is_gentle ? howmany(bytes, GENTLE_FACTOR) : bytes;
 }
 
@@ -287,11 +289,12 @@ static void stage_chunk(struct write *write, struct lane *lane)
     struct outbound *outbound = write->outbound;
     struct chunk chunk = {.index = outbound->index, .tag = write};
     uint64_t size = next_chunk_size(write, lane);
-    for (;;) {
+    for (const struct pin *pin = NULL;;) {
         uint64_t left = size - chunk.bytes;
         struct write_segment segment =
-            next_segment(write, lane, outbound->posted + chunk.bytes, left);
-        if (segment.length == left || lane_room(lane) < SENDS_TO_GO_ON) {
+            next_segment(write, lane, outbound->posted + chunk.bytes, left, &pin);
+        bool is_last = segment.length == left && !lane_wants_plain_write(lane, &segment);
+        if (is_last || lane_room(lane) < SENDS_TO_GO_ON) {
             lane_stage_last(lane, &chunk, &segment);
             break;
         }
@@ -304,79 +307,103 @@ static void stage_chunk(struct write *write, struct lane *lane)
         stop_posting(write);
 }
 
-bool payload_stage_small(struct rdma_channel *channel)
+/* Every path between the two memories has gone. The reader then offers the rails that it has now.
+ */
+static void declare_rest_lost(struct write *write)
 {
-    struct write *write = TAILQ_FIRST(&channel->content.small);
-    if (!write || !has_room(channel->ordered, write))
-        return false;
-    stage_chunk(write, channel->ordered);
-    if (!TAILQ_EMPTY(&channel->content.bulk_by_age))
-        channel->content.gentle_chunks = GENTLE_CHUNKS;
-    return true;
+    struct outbound *outbound = write->outbound;
+    struct setup_message message = {.kind = SETUP_LOST, .lost_count = 1};
+    message.lost[0] = (struct lost_content){outbound->index, outbound->bytes - outbound->posted};
+    if (channel_has_paths(write->channel))
+        channel_send_setup(write->channel, &message);
+    else
+        channel_give_up(write->channel, "the peer's buffer has no key for any RDMA path");
+    outbound->posted = outbound->bytes;
+    stop_posting(write);
 }
 
 /* The least loaded lane with room. Among equals, the one that has waited longest. */
-static struct lane *choose_lane(struct rdma_channel *channel, const struct write *write)
+static struct lane *choose_lane(struct rdma_channel *channel, const struct write *write,
+                                bool *has_path)
 {
-    struct content *content = &channel->content;
-    struct lane *best = NULL;
-    size_t first = content->next_lane;
-    for (size_t i = 0; i < channel->bulk_count; i++) {
-        size_t at = (first + i) % channel->bulk_count;
+    const struct write_queue *queue = write->queue;
+    struct lane *best = channel->ordered;
+    *has_path = queue->is_small && best && lane_joins(best, queue->own_rails, queue->peer_rails);
+    if (*has_path)
+        return has_room(best, write) ? best : NULL;
+    best = NULL;
+    size_t at = channel->writes.next_lane;
+    for (size_t i = 0; i < channel->bulk_count && !(best && !best->bytes_in_flight); i++, at++) {
+        if (at >= channel->bulk_count)
+            at = 0;
         struct lane *lane = channel->bulk[at];
-        if (has_room(lane, write) && (!best || lane->bytes_in_flight < best->bytes_in_flight)) {
+        if (!lane_joins(lane, queue->own_rails, queue->peer_rails))
+            continue;
+        *has_path = true;
+        if ((!best || lane->bytes_in_flight < best->bytes_in_flight) && has_room(lane, write)) {
             best = lane;
-            content->next_lane = at + 1;
+            channel->writes.next_lane = at + 1;
         }
     }
     return best;
 }
 
-/* Every other chunk is the oldest write's, and the rest go round. Going round alone would finish
- * equal tensors all at once, and leave the wire idle while their reader asks for more. */
-bool payload_stage_bulk(struct rdma_channel *channel)
+/* Every other bulk chunk is the oldest write's, and the rest go round. Going round alone would
+ * finish equal tensors all at once, and leave the wire idle while their reader asks for more. */
+static bool stage_from(struct rdma_channel *channel, struct write_queue *queue)
 {
-    struct content *content = &channel->content;
+    struct writes *writes = &channel->writes;
     struct write *write =
-        TAILQ_FIRST(content->oldest_is_next ? &content->bulk_by_age : &content->bulk_by_turn);
-    struct lane *lane = write ? choose_lane(channel, write) : NULL;
+        TAILQ_FIRST(queue->is_small || queue->oldest_is_next ? &queue->by_age : &queue->by_turn);
+    bool has_path;
+    struct lane *lane = choose_lane(channel, write, &has_path);
+    if (!has_path)
+        declare_rest_lost(write);
     if (!lane)
-        return false;
-    content->oldest_is_next = !content->oldest_is_next;
-    TAILQ_REMOVE(&content->bulk_by_turn, write, in_turns);
-    TAILQ_INSERT_TAIL(&content->bulk_by_turn, write, in_turns);
+        return !has_path;
+    queue->oldest_is_next = !queue->oldest_is_next;
+    TAILQ_REMOVE(&queue->by_turn, write, in_turns);
+    TAILQ_INSERT_TAIL(&queue->by_turn, write, in_turns);
+    /* Queues that share lanes take turns too. */
+    TAILQ_REMOVE(&writes->queues, queue, link);
+    TAILQ_INSERT_TAIL(&writes->queues, queue, link);
     stage_chunk(write, lane);
-    content->gentle_chunks -= content->gentle_chunks > 0;
+    if (!write->is_small)
+        writes->gentle_chunks -= writes->gentle_chunks > 0;
+    else if (writes->bulk_count)
+        writes->gentle_chunks = GENTLE_CHUNKS;
     return true;
 }
 
-void payload_on_retired(struct rdma_channel *channel, struct write *write)
+bool payload_stage(struct rdma_channel *channel, bool is_small)
 {
-    if (--write->chunks_in_flight == 0 && write->state == WRITE_DRAINING &&
-        channel->state == CHANNEL_READY)
+    struct write_queue *queue;
+    TAILQ_FOREACH (queue, &channel->writes.queues, link)
+        if (queue->is_small == is_small && stage_from(channel, queue))
+            return true;
+    return false;
+}
+
+void payload_on_retired(struct write *write)
+{
+    if (--write->chunks_in_flight == 0 && write->state == WRITE_DRAINING)
         end_write(write, NULL);
 }
 
 void payload_announce(struct rdma_channel *channel)
 {
     struct write *write;
-    while (channel->state == CHANNEL_READY && (write = TAILQ_FIRST(&channel->content.finished))) {
-        TAILQ_REMOVE(&channel->content.finished, write, in_queue);
+    while (channel->state == CHANNEL_READY && (write = TAILQ_FIRST(&channel->writes.finished))) {
+        TAILQ_REMOVE(&channel->writes.finished, write, in_queue);
         end_write(write, NULL);
     }
 }
 
-void payload_release(struct content *content)
+void payload_release(struct writes *writes)
 {
-    for (struct write *write; (write = TAILQ_FIRST(&content->all));)
-        write_free(content, write);
-    free(content->spare);
-    struct exposing *exposing;
-    struct exposing *next;
-    LIST_FOREACH_SAFE (exposing, &content->exposing, link, next) {
-        pins_cancel(&exposing->wait);
-        free(exposing);
-    }
-    *content = (struct content){0};
-    payload_init(content);
+    for (struct write *write; (write = TAILQ_FIRST(&writes->all));)
+        write_free(writes, write);
+    free(writes->spare);
+    free(writes->spare_queue);
+    *writes = (struct writes){0};
 }

@@ -18,8 +18,9 @@ struct queue_pair {
     struct device_client *client;
     uint8_t port;
     uint16_t pkey_index;
-    uint32_t sends;
-    uint32_t inline_size; /* lowered to what the device gives */
+    int vector;
+    uint32_t sends;       /* lowered to what the device gives */
+    uint32_t inline_size; /* likewise */
     size_t area_size;
     struct lane_end local; /* `receives` and `first_packet`; creating sets the rest */
 
@@ -36,10 +37,16 @@ struct queue_pair {
     struct ibv_mr *registration;
 };
 
-/* After a failure it must still be destroyed. */
+/* After a failure it must still be destroyed, and may then be created again. */
 bool queue_pair_create(struct queue_pair *pair, struct error *error);
+
+/* Binds it to its port, after which it takes receives. */
+bool queue_pair_bind(struct queue_pair *pair, struct error *error);
 
 bool queue_pair_connect(struct queue_pair *pair, struct error *error);
 
 /* Afterwards the device neither reads nor writes any memory for it. */
+void queue_pair_stop(struct queue_pair *pair);
+
+/* Soft-RoCE holds this up until every packet on a dead path has left its queue. */
 void queue_pair_destroy(struct queue_pair *pair);

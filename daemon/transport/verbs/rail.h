@@ -9,6 +9,18 @@
 
 #define RAILS_MAX 16
 #define RAIL_ADDRESSES_MAX 8
+#define RAIL_LANES_MAX 4
+
+/* A bit for each position in an offer. */
+typedef uint32_t rail_set;
+#define RAIL_BIT(position) ((rail_set)1 << (position))
+#define ALL_RAILS (RAIL_BIT(RAILS_MAX) - 1)
+
+/* Of a set that is not empty. */
+static inline size_t first_rail(rail_set rails)
+{
+    return (size_t)__builtin_ctz(rails);
+}
 
 struct rail_address {
     union ibv_gid gid;
@@ -21,18 +33,37 @@ struct rail {
     uint8_t port;
     uint16_t lid; /* 0 on RoCE */
     bool needs_grh;
+    bool is_down; /* since it was first offered */
     uint32_t mtu; /* bytes */
     uint32_t max_message;
-    double gbps; /* not known for a peer */
     size_t address_count;
     struct rail_address addresses[RAIL_ADDRESSES_MAX]; /* best first */
+
+    /* Not known for a peer. */
+    double gbps;
+    bool is_software;
+    uint16_t pkey_index;
+    size_t lanes; /* how many bulk lanes this end wants on each path */
 };
+
+/* Why a kind of adapter is never used. */
+struct refusal {
+    const char *why;
+    const char *remedy;
+};
+
+/* NULL for an adapter that we can use. `driver` is the kernel's, or "" if it is not known. */
+const struct refusal *adapter_refusal(const char *name, const char *driver,
+                                      enum ibv_transport_type transport);
 
 /* What a port reports. A device that cannot be asked has one of these, with number 0. */
 struct port_facts {
     const char *device;
     const struct error *fault; /* why the whole device is of no use, or NULL */
     uint8_t number;
+    bool is_software;        /* Soft-RoCE */
+    bool has_default_route;  /* so it faces the site's ordinary network */
+    uint16_t full_partition; /* the index of the first full membership; 0 if there is none */
     struct ibv_port_attr attributes;
     const struct ibv_gid_entry *gids; /* those of other ports are ignored */
     size_t gid_count;
@@ -53,11 +84,12 @@ struct port_choice {
     struct rail rail; /* as far as it is known */
 };
 
-/* Gives each port a choice, and returns how many are used. `used` gets their positions, in the
- * order of the settings' device list. */
+/* Gives each port a choice, and returns how many are used. `used` gets their positions: in the
+ * order of the settings' device list, or without one, those of the best class. Queue pairs are
+ * locked memory too, so under a low `locking_limit` only the settings can ask for many. */
 size_t rails_choose(const struct port_facts *ports, size_t count,
-                    const struct rdma_settings *settings, struct port_choice *choices,
-                    size_t used[RAILS_MAX]);
+                    const struct rdma_settings *settings, uint64_t locking_limit,
+                    struct port_choice *choices, size_t used[RAILS_MAX]);
 
 /* Whether an item of the device list, "mlx5_0" or "mlx5_0:1", names this device. */
 bool rail_item_names(const char *item, const char *device);
@@ -66,6 +98,12 @@ bool rail_item_names(const char *item, const char *device);
  * likelier pair, and 0 if the rails have no kind of address in common. */
 unsigned rails_match(const struct rail *a, const struct rail *b, uint8_t *address_a,
                      uint8_t *address_b);
+
+/* Moves on from a pair of addresses to the next likeliest. After the last, it returns to the first
+ * and the result is false. It never falls from a routable kind to a link-local one or to RoCE v1,
+ * which may work and yet lack the fabric's congestion control. */
+bool rails_next_match(const struct rail *a, const struct rail *b, uint8_t *address_a,
+                      uint8_t *address_b);
 
 /* One rail with one of its addresses. */
 struct endpoint {

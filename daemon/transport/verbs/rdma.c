@@ -31,11 +31,33 @@ struct rdma {
     struct survey_job *running;
     bool needs_another; /* something happened after the running one began */
     bool has_port_changed;
+    bool is_doctor_waiting;
     TAILQ_HEAD(, survey_wait) waits;
+    LIST_HEAD(, survey_watch) watches;
     struct event *node_watch;
 };
 
 static void start_survey(struct rdma *rdma);
+
+void survey_watch_start(struct rdma *rdma, struct survey_watch *watch,
+                        void (*changed)(struct survey_watch *watch, const struct survey *survey))
+{
+    watch->changed = changed;
+    LIST_INSERT_HEAD(&rdma->watches, watch, link);
+}
+
+void survey_watch_stop(struct survey_watch *watch)
+{
+    LIST_REMOVE(watch, link);
+}
+
+static void choose_rails(struct rdma *rdma)
+{
+    survey_choose(&rdma->survey, &rdma->context->settings->rdma);
+    struct survey_watch *watch;
+    LIST_FOREACH (watch, &rdma->watches, link)
+        watch->changed(watch, &rdma->survey);
+}
 
 static void give_up_device(struct device *device)
 {
@@ -54,7 +76,7 @@ static void on_device_changed(void *owner, struct device *device)
     struct rdma *rdma = owner;
     if (device->gone) {
         lose_device(device);
-        survey_choose(&rdma->survey, &rdma->context->settings->rdma);
+        choose_rails(rdma);
     } else {
         rdma->has_port_changed = true;
     }
@@ -117,7 +139,7 @@ static void adopt(struct rdma *rdma, const struct survey *survey)
             (is_new && !device_watch(device, on_device_changed, rdma)))
             lose_device(device);
     }
-    survey_choose(&rdma->survey, &rdma->context->settings->rdma);
+    choose_rails(rdma);
     rdma->fresh_until = monotonic_now() + SURVEY_LIFE;
 }
 
@@ -160,6 +182,7 @@ static void finish_survey(struct job *job)
     free(finished);
     if (rdma->needs_another)
         start_survey(rdma);
+    rdma->is_doctor_waiting &= rdma->running != NULL;
     for (struct survey_wait *wait; !rdma->running && (wait = TAILQ_FIRST(&rdma->waits));) {
         survey_wait_cancel(wait);
         wait->done(wait);
@@ -180,6 +203,7 @@ static void start_survey(struct rdma *rdma)
     }
     running->job = (struct job){.run = run_survey, .finish = finish_survey};
     running->context = rdma->context;
+    running->survey.is_for_doctor = rdma->is_doctor_waiting;
     running->rdma = rdma;
     running->follows_port_change = rdma->has_port_changed;
     rdma->has_port_changed = false;
@@ -194,14 +218,20 @@ const struct survey *rdma_survey(struct rdma *rdma)
     return &rdma->survey;
 }
 
+const struct survey *rdma_latest_survey(const struct rdma *rdma)
+{
+    return &rdma->survey;
+}
+
 struct context *rdma_context(const struct rdma *rdma)
 {
     return rdma->context;
 }
 
-bool rdma_await_survey(struct rdma *rdma, struct survey_wait *wait, bool must_be_new)
+bool rdma_await_survey(struct rdma *rdma, struct survey_wait *wait, bool is_for_doctor)
 {
-    if (must_be_new)
+    rdma->is_doctor_waiting |= is_for_doctor;
+    if (is_for_doctor)
         start_survey(rdma);
     else
         rdma_survey(rdma);

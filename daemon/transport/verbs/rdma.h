@@ -30,8 +30,9 @@ struct survey_wait {
 };
 
 /* Returns false if the latest survey is recent enough. Otherwise `done` follows on a later turn,
- * which with a stuck driver is never, so the caller needs a deadline. */
-bool rdma_await_survey(struct rdma *rdma, struct survey_wait *wait, bool must_be_new);
+ * which with a stuck driver is never, so the caller needs a deadline. `doctor` always gets a new
+ * survey, which also reads counters. */
+bool rdma_await_survey(struct rdma *rdma, struct survey_wait *wait, bool is_for_doctor);
 void survey_wait_cancel(struct survey_wait *wait);
 
 /* The two ends of a new channel talk through their link's TLS connection until they are ready. */
@@ -51,8 +52,12 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
 
 void rdma_channel_on_setup(struct channel *channel, struct bytes message);
 
+/* Once it is ready: whether the peer knows paths that come and go, the TCP path among them. */
+bool rdma_channel_has_paths(struct channel *channel);
+
 /* [{"device", "port", "gid_index", "address", "mtu", "peer_device", "peer_address", "peer_mtu",
- *   "path_mtu"}], one for each rail in use. */
+ *   "path_mtu", "gbps", "lanes", "sent_bytes", "received_bytes"}], one for each path in use. The
+ * bytes leave out small tensors, which go on the ordered lane. */
 json_t *rdma_channel_rails(struct channel *channel);
 
 /* [{"device", "port", "state", "link_layer", "address", "gid_index", "mtu", "gbps", "used",

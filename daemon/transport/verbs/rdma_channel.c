@@ -1,15 +1,12 @@
 #include "daemon/transport/verbs/rdma_channel.h"
 
-#include "common/checks.h"
-#include "common/json.h"
-#include "daemon/transport/verbs/survey.h"
-
 #include <event2/event.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define BACKLOG_KEPT (16 * KIB)
-#define WATCHDOG_CHECKS 4
+/* In timeouts.peer. Messages leave a stalled lane after two, well before the link counts as lost.
+ */
+#define WATCHDOG_CHECKS 10
 
 static struct rdma_channel *channel_of(struct channel *base)
 {
@@ -23,12 +20,51 @@ void channel_announce_later(struct rdma_channel *channel)
 
 void channel_fail(struct rdma_channel *channel, const struct error *error)
 {
-    if (channel->state != CHANNEL_SETTING_UP && channel->state != CHANNEL_READY)
+    if (!channel_works(channel))
         return;
-    if (channel->setup)
-        setup_send_failure(channel->setup, error);
+    if (channel->state == CHANNEL_SETTING_UP) {
+        struct setup_message message = {.kind = SETUP_FAILURE};
+        memcpy(message.text, error->message, sizeof(message.text));
+        channel_send_setup(channel, &message);
+    }
     channel->state = CHANNEL_FAILING;
     channel->failure = *error;
+    channel_announce_later(channel);
+}
+
+void channel_give_up(struct rdma_channel *channel, const char *why)
+{
+    struct error error;
+    error_set(&error, STATUS_UNAVAILABLE, "%s", why);
+    channel_fail(channel, &error);
+}
+
+void channel_list_lanes(struct rdma_channel *channel)
+{
+    bool has_message_lane = false;
+    channel->ordered = NULL;
+    channel->bulk_count = channel->bulk_path_count = channel->rails = 0;
+    const struct path *path;
+    TAILQ_FOREACH (path, &channel->paths, link) {
+        for (size_t i = 0; path->state == PATH_IN_USE && i < path->lane_count; i++) {
+            struct lane *lane = path->lanes[i];
+            lane->own_rail = pair_rail(path->plan.rails, channel->leads);
+            lane->peer_rail = pair_rail(path->plan.rails, !channel->leads);
+            has_message_lane |= lane == channel->messages.lane;
+            if (lane->ordered) {
+                channel->ordered = lane;
+                continue;
+            }
+            channel->bulk[channel->bulk_count++] = lane;
+            channel->bulk_path_count += i == 0;
+            channel->rails |= RAIL_BIT(lane->own_rail);
+        }
+    }
+    if (!has_message_lane)
+        channel->messages.lane = NULL;
+    if (!channel->bulk_count)
+        channel_give_up(channel, "the peer has closed the last RDMA path");
+    channel->is_pump_due = true;
     channel_announce_later(channel);
 }
 
@@ -38,11 +74,11 @@ static void channel_free(struct rdma_channel *channel)
         event_free(channel->announcer);
     if (channel->watchdog)
         event_free(channel->watchdog);
-    for (size_t i = 0; i < channel->device_count; i++)
-        device_unref(channel->devices[i]);
-    byte_queue_release(&channel->backlog);
-    free(channel->own_rails);
-    free(channel->peer_rails);
+    for (size_t i = 0; i < channel->own.count; i++)
+        if (channel->devices[i])
+            device_unref(channel->devices[i]);
+    setup_free(channel->setup);
+    messages_release(&channel->messages);
     free(channel);
 }
 
@@ -52,11 +88,13 @@ static void announce(evutil_socket_t fd, short what, void *argument)
     struct rdma_channel *channel = argument;
     struct channel base = channel->base;
     if (channel->state == CHANNEL_READY) {
+        if (channel->is_pump_due)
+            channel_pump(channel);
         payload_announce(channel);
     } else if (channel->state == CHANNEL_FAILING) {
         channel->state = CHANNEL_FAILED;
         base.events->failed(base.owner, &channel->failure);
-    } else if (channel->state == CHANNEL_CLOSING && !channel->open_lanes) {
+    } else if (channel->state == CHANNEL_CLOSING && TAILQ_EMPTY(&channel->paths)) {
         channel_free(channel);
         base.events->closed(base.owner);
     }
@@ -66,10 +104,25 @@ static void start_watchdog(struct rdma_channel *channel)
 {
     if (channel->watching || channel->state != CHANNEL_READY)
         return;
-    /* One period more than the checks, since the first may only request a completion. */
-    struct timeval period =
-        timeval_of(channel->context->settings->timeouts.peer / (WATCHDOG_CHECKS + 1));
+    struct timeval period = timeval_of(channel->context->settings->timeouts.peer / WATCHDOG_CHECKS);
     channel->watching = event_add(channel->watchdog, &period) == 0;
+}
+
+/* A cancel is answered only once its write has ended. If that is late the reader resets the link,
+ * so it is cheaper to give up the one path. */
+static void close_path_in_a_cancels_way(struct rdma_channel *channel)
+{
+    struct lane *culprit = NULL;
+    bool has_healthy_path = false;
+    for (size_t i = 0; i <= channel->bulk_count; i++) {
+        struct lane *lane = i ? channel->bulk[i - 1] : channel->ordered;
+        if (lane && !lane_is_stalled(lane))
+            has_healthy_path |= !lane->ordered && (!culprit || lane->owner != culprit->owner);
+        else if (lane && !culprit && payload_holds_up_stop(lane))
+            culprit = lane;
+    }
+    if (culprit && has_healthy_path && channel_has_paths(channel) && channel->bulk_path_count > 1)
+        lane_fail(culprit, "the path has stalled, and a cancel waits for it");
 }
 
 /* The watchdog runs only while a write is unconfirmed, so an idle channel never wakes. */
@@ -79,23 +132,19 @@ static void check_progress(evutil_socket_t fd, short what, void *argument)
     struct rdma_channel *channel = argument;
     bool waiting = false;
     uint64_t doorbells = channel->context->counters.doorbells;
-    for (size_t i = 0; i <= channel->bulk_count && channel->state == CHANNEL_READY; i++)
-        waiting |=
-            lane_check_progress(i ? channel->bulk[i - 1] : channel->ordered, WATCHDOG_CHECKS);
+    const struct path *path;
+    TAILQ_FOREACH (path, &channel->paths, link)
+        for (size_t i = 0;
+             i < path->lane_count && path->state == PATH_IN_USE && channel->state == CHANNEL_READY;
+             i++)
+            /* The first check may only request a completion. */
+            waiting |= lane_check_progress(path->lanes[i], WATCHDOG_CHECKS - 1);
+    if (channel->state == CHANNEL_READY)
+        close_path_in_a_cancels_way(channel);
+    channel_pump(channel);
     channel->watching = false;
     if (waiting || doorbells != channel->context->counters.doorbells)
         start_watchdog(channel);
-}
-
-static bool stage_messages(struct rdma_channel *channel)
-{
-    if (!channel->flushed_bytes)
-        return false;
-    size_t taken = lane_stage_messages(channel->ordered, byte_queue_peek(&channel->backlog));
-    channel->flushed_bytes -= MIN(taken, channel->flushed_bytes);
-    byte_queue_pop(&channel->backlog, taken);
-    byte_queue_trim(&channel->backlog, BACKLOG_KEPT);
-    return taken != 0;
 }
 
 void channel_pump(struct rdma_channel *channel)
@@ -103,42 +152,34 @@ void channel_pump(struct rdma_channel *channel)
     if (channel->state != CHANNEL_READY)
         return;
     uint64_t doorbells = channel->context->counters.doorbells;
+    channel->is_pump_due = false;
+    messages_choose_lane(channel);
     /* Messages and small tensors alternate, so that neither uses up all the credit. */
     for (bool staged = true; staged;) {
-        staged = stage_messages(channel);
-        staged |= payload_stage_small(channel);
+        staged = messages_stage(channel);
+        staged |= payload_stage(channel, true);
     }
-    lane_post(channel->ordered);
-    while (payload_stage_bulk(channel))
+    if (channel->ordered)
+        lane_post(channel->ordered);
+    while (payload_stage(channel, false))
         continue;
     for (size_t i = 0; i < channel->bulk_count; i++)
-        lane_post(channel->bulk[i]);
+        if (lane_has_work(channel->bulk[i]))
+            lane_post(channel->bulk[i]);
     if (doorbells != channel->context->counters.doorbells)
         start_watchdog(channel);
 }
 
 static void queue_message(struct channel *base, struct bytes message)
 {
-    struct rdma_channel *channel = channel_of(base);
-    struct error error;
-    if (!message.size || channel->state > CHANNEL_READY)
-        return;
-    if (byte_queue_size(&channel->backlog) >
-        MAX(channel->context->settings->limits.bookkeeping, WIRE_FRAME_MAX)) {
-        error_set(&error, STATUS_RESOURCE_EXHAUSTED,
-                  "the messages that wait for the peer exceed limits.bookkeeping");
-    } else if (!byte_queue_append(&channel->backlog, message)) {
-        error_no_memory(&error);
-    } else {
-        return;
-    }
-    channel_fail(channel, &error);
+    if (channel_works(channel_of(base)))
+        channel_send_message(channel_of(base), message);
 }
 
 static void flush(struct channel *base)
 {
     struct rdma_channel *channel = channel_of(base);
-    channel->flushed_bytes = byte_queue_size(&channel->backlog);
+    channel->messages.flushed_end = stream_end(&channel->messages.owners);
     channel_pump(channel);
 }
 
@@ -147,7 +188,7 @@ static enum exposure expose(struct channel *base, struct inbound *inbound, struc
     /* On a failed channel, `closed` ends the wait. */
     struct rdma_channel *channel = channel_of(base);
     AUDIT(channel->state != CHANNEL_SETTING_UP);
-    return channel->state == CHANNEL_READY ? payload_expose(channel, inbound, error)
+    return channel->state == CHANNEL_READY ? exposures_add(channel, inbound, error)
                                            : EXPOSURE_PENDING;
 }
 
@@ -173,15 +214,14 @@ static void close_channel(struct channel *base)
         return;
     channel->state = CHANNEL_CLOSING;
     event_del(channel->watchdog);
-    setup_free(channel->setup);
-    channel->setup = NULL;
-    if (channel->ordered)
-        lane_close(channel->ordered);
-    for (size_t i = 0; i < channel->bulk_count; i++)
-        lane_close(channel->bulk[i]);
-    channel->ordered = NULL;
-    channel->bulk_count = 0;
-    payload_release(&channel->content);
+    survey_watch_stop(&channel->survey_watch);
+    struct path *path;
+    struct path *next;
+    TAILQ_FOREACH_SAFE (path, &channel->paths, link, next)
+        path_forget(path);
+    payload_release(&channel->writes);
+    exposures_release(&channel->exposures);
+    pins_remove_user(&channel->pin_user);
     channel_announce_later(channel);
 }
 
@@ -195,42 +235,16 @@ static const struct channel_ops ops = {
     .close = close_channel,
 };
 
-static void on_opened(void *owner, struct lane *lane)
+void channel_on_content(struct rdma_channel *channel, uint32_t index, uint64_t bytes, bool is_lost)
 {
-    struct rdma_channel *channel = owner;
-    if (channel->state == CHANNEL_SETTING_UP)
-        setup_on_opened(channel->setup, lane);
-}
-
-static void on_connected(void *owner, struct lane *lane)
-{
-    struct rdma_channel *channel = owner;
-    if (channel->state == CHANNEL_SETTING_UP)
-        setup_on_connected(channel->setup, lane);
-}
-
-static void on_probed(void *owner, struct lane *lane)
-{
-    struct rdma_channel *channel = owner;
-    if (channel->state == CHANNEL_SETTING_UP)
-        setup_on_probed(channel->setup, lane);
-}
-
-static void on_messages(void *owner, struct bytes stream)
-{
-    struct rdma_channel *channel = owner;
-    if (channel->state == CHANNEL_READY)
-        channel->base.events->messages(channel->base.owner, stream);
-}
-
-static void on_content(void *owner, uint32_t index, uint64_t bytes)
-{
-    struct rdma_channel *channel = owner;
-    if (channel->state > CHANNEL_READY)
+    if (!channel_works(channel))
         return;
     struct inbound *inbound = channel->state == CHANNEL_READY
                                   ? channel->base.events->find_inbound(channel->base.owner, index)
                                   : NULL;
+    /* Messages that have changed lanes can overtake an empty write, and end its request. */
+    if (!inbound && !bytes && channel_has_paths(channel))
+        return;
     if (!inbound || bytes > inbound->bytes - inbound->admitted) {
         struct error error;
         error_set(&error, STATUS_UNAVAILABLE,
@@ -240,47 +254,22 @@ static void on_content(void *owner, uint32_t index, uint64_t bytes)
         return;
     }
     inbound->admitted += bytes;
-    channel->context->counters.rdma_received_bytes += bytes;
+    inbound->has_lost_content |= is_lost && bytes;
+    channel->context->counters.rdma_received_bytes += is_lost ? 0 : bytes;
     channel->base.events->content(channel->base.owner, index, bytes);
 }
 
-static void on_retired(void *owner, void *tag)
+static void mark_pins(struct pin_user *user)
 {
-    payload_on_retired(owner, tag);
+    const struct rdma_channel *channel = CONTAINER_OF(user, struct rdma_channel, pin_user);
+    payload_mark_pins(&channel->writes);
+    exposures_mark_pins(channel);
 }
 
-static void on_polled(void *owner)
+static void on_survey(struct survey_watch *watch, const struct survey *survey)
 {
-    channel_pump(owner);
+    setup_on_survey(CONTAINER_OF(watch, struct rdma_channel, survey_watch), survey);
 }
-
-static void on_lane_failed(void *owner, struct lane *lane, const struct error *error)
-{
-    struct rdma_channel *channel = owner;
-    if (channel->state == CHANNEL_SETTING_UP)
-        setup_on_lane_failed(channel->setup, lane, error);
-    else
-        channel_fail(channel, error);
-}
-
-static void on_lane_closed(void *owner)
-{
-    struct rdma_channel *channel = owner;
-    if (--channel->open_lanes == 0)
-        channel_announce_later(channel);
-}
-
-const struct lane_events channel_lane_events = {
-    .opened = on_opened,
-    .connected = on_connected,
-    .probed = on_probed,
-    .messages = on_messages,
-    .content = on_content,
-    .retired = on_retired,
-    .polled = on_polled,
-    .failed = on_lane_failed,
-    .closed = on_lane_closed,
-};
 
 struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct channel_events *events,
                                  const struct rdma_setup_events *setup, void *owner,
@@ -294,54 +283,33 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
         return NULL;
     }
     channel->base = (struct channel){&ops, events, owner};
+    channel->setup_events = setup;
     channel->context = rdma_context(rdma);
-    payload_init(&channel->content);
+    channel->rdma = rdma;
+    channel->leads = leads;
+    TAILQ_INIT(&channel->paths);
+    payload_init(&channel->writes);
     channel->announcer = evtimer_new(channel->context->base, announce, channel);
     channel->watchdog = evtimer_new(channel->context->base, check_progress, channel);
-    if (!channel->announcer || !channel->watchdog || !setup_start(channel, rdma, leads, setup)) {
+    if (!channel->announcer || !channel->watchdog || !setup_start(channel)) {
         channel_free(channel);
         error_no_memory(error);
         return NULL;
     }
+    channel->pin_user.mark = mark_pins;
+    pins_add_user(&channel->pin_user);
+    survey_watch_start(rdma, &channel->survey_watch, on_survey);
     return &channel->base;
 }
 
 void rdma_channel_on_setup(struct channel *channel, struct bytes message)
 {
-    const struct rdma_channel *self = channel_of(channel);
-    if (self->state == CHANNEL_SETTING_UP)
-        setup_on_message(self->setup, message);
+    /* Anything later is about a path that both ends dropped when they became ready. */
+    if (channel_of(channel)->state == CHANNEL_SETTING_UP)
+        setup_on_message(channel_of(channel), message);
 }
 
-json_t *rdma_channel_rails(struct channel *channel)
+bool rdma_channel_has_paths(struct channel *channel)
 {
-    const struct rdma_channel *self = channel_of(channel);
-    json_t *rails = json_array();
-    for (size_t i = 0; i < self->bulk_count; i++) {
-        const struct lane *lane = self->bulk[i];
-        const struct rail *local = lane->local.rail;
-        const struct rail *remote = lane->remote.rail;
-        json_array_append_new(rails, json_pack("{so si si ss si so ss si si}", "device",
-                                               json_of_string(local->device), "port", local->port,
-                                               "gid_index", (int)lane->local.address->index,
-                                               "address", endpoint_text(lane->local).text, "mtu",
-                                               (int)local->mtu, "peer_device",
-                                               json_of_string(remote->device), "peer_address",
-                                               endpoint_text(lane->remote).text, "peer_mtu",
-                                               (int)remote->mtu, "path_mtu", (int)lane->pair.mtu));
-    }
-    return rails;
-}
-
-void rdma_channel_diagnose(struct channel *channel, json_t *checks)
-{
-    const struct rdma_channel *self = channel_of(channel);
-    for (size_t i = 0; i < self->bulk_count; i++) {
-        const struct lane *lane = self->bulk[i];
-        const struct rail *local = lane->local.rail;
-        const struct rail *remote = lane->remote.rail;
-        checks_add(checks, "path", NULL, "%s port %u (%s, MTU %u) to %s (%s, MTU %u), at MTU %u",
-                   local->device, local->port, endpoint_text(lane->local).text, local->mtu,
-                   remote->device, endpoint_text(lane->remote).text, remote->mtu, lane->pair.mtu);
-    }
+    return channel_has_paths(channel_of(channel));
 }

@@ -2,10 +2,8 @@
 
 #include "common/proto_convert.h"
 #include "common/text.h"
-#include "daemon/transport/verbs/lane.h"
 #include "proto/rails.pb-c.h"
 
-#define SETUP_VERSION 1
 #define UNPACK_BUDGET (256 * KIB)
 #define NUMBER_24_BITS_MAX 0xffffffU
 /* A probe, and a write of messages, must each fit in one message. */
@@ -38,6 +36,7 @@ static Pb__Rail *rail_to_proto(const struct rail *rail, struct rail_storage *sto
     result->port = rail->port;
     result->lid = rail->lid;
     result->needs_grh = rail->needs_grh;
+    result->is_down = rail->is_down;
     result->mtu = rail->mtu;
     result->max_message = rail->max_message;
     result->n_addresses = rail->address_count;
@@ -52,7 +51,7 @@ static size_t write_offer(const struct offer *offer, uint8_t *output)
     for (size_t i = 0; i < offer->count; i++)
         rails[i] = rail_to_proto(&offer->rails[i], &storage[i]);
     Pb__RailOffer body = PB__RAIL_OFFER__INIT;
-    body.version = SETUP_VERSION;
+    body.version = SETUP_VERSION_WITH_PATHS;
     body.n_rails = offer->count;
     body.rails = rails;
     Pb__RailSetup setup = PB__RAIL_SETUP__INIT;
@@ -61,13 +60,23 @@ static size_t write_offer(const struct offer *offer, uint8_t *output)
     return pack(&setup, output);
 }
 
-static Pb__RailPath *path_to_proto(struct path path, Pb__RailPath *result)
+static Pb__RailPath *path_to_proto(struct rail_pair path, Pb__RailPath *result)
 {
     pb__rail_path__init(result);
     result->leader_rail = path.leader_rail;
     result->follower_rail = path.follower_rail;
     result->leader_address = path.leader_address;
     result->follower_address = path.follower_address;
+    return result;
+}
+
+static Pb__FurtherLane *further_to_proto(const struct lane_end *end, Pb__FurtherLane *result)
+{
+    pb__further_lane__init(result);
+    result->queue_pair = end->queue_pair;
+    result->first_packet = end->first_packet;
+    result->key = end->key;
+    result->receives = end->receives;
     return result;
 }
 
@@ -78,18 +87,56 @@ static size_t write_lane(const struct setup_message *message, uint8_t *output)
     for (size_t i = 0; i < message->chosen_count; i++)
         chosen[i] = path_to_proto(message->chosen[i], &storage[i]);
     Pb__LaneEnd body = PB__LANE_END__INIT;
-    body.path = path_to_proto(message->path, &storage[PATHS_MAX]);
-    body.ordered = message->ordered;
+    body.path = path_to_proto(message->plan.rails, &storage[PATHS_MAX]);
+    body.ordered = message->plan.ordered;
     body.n_chosen = message->chosen_count;
     body.chosen = chosen;
     body.refusal = bytes_to_proto(bytes_of_string(message->text));
-    body.queue_pair = message->end.queue_pair;
-    body.first_packet = message->end.first_packet;
-    body.key = message->end.key;
-    body.receives = message->end.receives;
+    body.number = message->plan.number;
+    body.is_doubtful = message->plan.is_doubtful;
+    body.queue_pair = message->ends[0].queue_pair;
+    body.first_packet = message->ends[0].first_packet;
+    body.key = message->ends[0].key;
+    body.receives = message->ends[0].receives;
+    Pb__FurtherLane lanes[RAIL_LANES_MAX];
+    Pb__FurtherLane *further[RAIL_LANES_MAX];
+    for (size_t i = 1; i < message->end_count; i++)
+        further[body.n_further++] = further_to_proto(&message->ends[i], &lanes[i]);
+    body.further = further;
     Pb__RailSetup setup = PB__RAIL_SETUP__INIT;
     setup.step_case = PB__RAIL_SETUP__STEP_LANE;
     setup.lane = &body;
+    return pack(&setup, output);
+}
+
+static size_t write_closed(const struct setup_message *message, uint8_t *output)
+{
+    Pb__PathClosed body = PB__PATH_CLOSED__INIT;
+    body.number = message->plan.number;
+    body.why = bytes_to_proto(bytes_of_string(message->text));
+    body.n_counts = ARRAY_SIZE(message->counts);
+    body.counts = (uint32_t *)message->counts;
+    Pb__RailSetup setup = PB__RAIL_SETUP__INIT;
+    setup.step_case = PB__RAIL_SETUP__STEP_CLOSED;
+    setup.closed = &body;
+    return pack(&setup, output);
+}
+
+static size_t write_lost(const struct setup_message *message, uint8_t *output)
+{
+    uint32_t indexes[ARRAY_SIZE(message->lost)];
+    uint64_t bytes[ARRAY_SIZE(message->lost)];
+    for (size_t i = 0; i < message->lost_count; i++) {
+        indexes[i] = message->lost[i].index;
+        bytes[i] = message->lost[i].bytes;
+    }
+    Pb__LostContent body = PB__LOST_CONTENT__INIT;
+    body.n_indexes = body.n_bytes = message->lost_count;
+    body.indexes = indexes;
+    body.bytes = bytes;
+    Pb__RailSetup setup = PB__RAIL_SETUP__INIT;
+    setup.step_case = PB__RAIL_SETUP__STEP_LOST;
+    setup.lost = &body;
     return pack(&setup, output);
 }
 
@@ -99,9 +146,18 @@ size_t setup_message_write(const struct setup_message *message, uint8_t output[S
         return write_offer(&message->offer, output);
     if (message->kind == SETUP_LANE)
         return write_lane(message, output);
+    if (message->kind == SETUP_CLOSED)
+        return write_closed(message, output);
+    if (message->kind == SETUP_LOST)
+        return write_lost(message, output);
     Pb__RailSetup setup = PB__RAIL_SETUP__INIT;
-    setup.step_case = PB__RAIL_SETUP__STEP_FAILURE;
-    setup.failure = bytes_to_proto(bytes_of_string(message->text));
+    if (message->kind == SETUP_KEEP) {
+        setup.step_case = PB__RAIL_SETUP__STEP_KEEP;
+        setup.keep = message->plan.number;
+    } else {
+        setup.step_case = PB__RAIL_SETUP__STEP_FAILURE;
+        setup.failure = bytes_to_proto(bytes_of_string(message->text));
+    }
     return pack(&setup, output);
 }
 
@@ -127,6 +183,7 @@ static bool read_rail(const Pb__Rail *input, struct rail *rail, struct error *er
         .port = (uint8_t)input->port,
         .lid = (uint16_t)input->lid,
         .needs_grh = input->needs_grh,
+        .is_down = input->is_down,
         .mtu = input->mtu,
         .max_message = input->max_message,
         .address_count = MIN(input->n_addresses, RAIL_ADDRESSES_MAX),
@@ -145,10 +202,11 @@ static bool read_rail(const Pb__Rail *input, struct rail *rail, struct error *er
 static bool read_offer(const Pb__RailOffer *input, struct offer *offer, struct error *error)
 {
     /* A higher version is fine: that peer goes down to the version in our offer. */
-    if (input->version < SETUP_VERSION)
+    if (!input->version)
         return refuse(error, "no version");
     if (!input->n_rails)
         return refuse(error, "no rail");
+    offer->version = input->version;
     offer->count = MIN(input->n_rails, RAILS_MAX);
     for (size_t i = 0; i < offer->count; i++)
         if (!read_rail(input->rails[i], &offer->rails[i], error))
@@ -162,21 +220,27 @@ static bool is_in(const struct offer *offer, uint32_t rail, uint32_t address)
 }
 
 static bool read_path(const Pb__RailPath *input, const struct offer *leader,
-                      const struct offer *follower, struct path *path, struct error *error)
+                      const struct offer *follower, struct rail_pair *path, struct error *error)
 {
     if (!input || !is_in(leader, input->leader_rail, input->leader_address) ||
         !is_in(follower, input->follower_rail, input->follower_address))
         return refuse(error, "a path that was not offered");
-    *path = (struct path){(uint8_t)input->leader_rail, (uint8_t)input->follower_rail,
-                          (uint8_t)input->leader_address, (uint8_t)input->follower_address};
+    *path = (struct rail_pair){(uint8_t)input->leader_rail, (uint8_t)input->follower_rail,
+                               (uint8_t)input->leader_address, (uint8_t)input->follower_address};
     return true;
+}
+
+static bool is_possible(const struct lane_end *end)
+{
+    return end->queue_pair <= NUMBER_24_BITS_MAX && end->first_packet <= NUMBER_24_BITS_MAX &&
+           end->receives >= LANE_DEPTH_MIN && end->receives <= LANE_RECEIVES_MAX;
 }
 
 static bool read_lane(const Pb__LaneEnd *input, const struct offer *leader,
                       const struct offer *follower, struct setup_message *message,
                       struct error *error)
 {
-    if (!read_path(input->path, leader, follower, &message->path, error))
+    if (!read_path(input->path, leader, follower, &message->plan.rails, error))
         return false;
     if (input->n_chosen > PATHS_MAX)
         return refuse(error, "too many paths");
@@ -184,14 +248,40 @@ static bool read_lane(const Pb__LaneEnd *input, const struct offer *leader,
     for (size_t i = 0; i < input->n_chosen; i++)
         if (!read_path(input->chosen[i], leader, follower, &message->chosen[i], error))
             return false;
-    message->ordered = input->ordered;
-    message->end =
+    message->plan.ordered = input->ordered;
+    message->plan.number = input->number;
+    message->plan.is_doubtful = input->is_doubtful;
+    message->end_count = MIN(1 + input->n_further, RAIL_LANES_MAX);
+    message->ends[0] =
         (struct lane_end){input->queue_pair, input->first_packet, input->key, input->receives};
+    for (size_t i = 1; i < message->end_count; i++) {
+        const Pb__FurtherLane *lane = input->further[i - 1];
+        message->ends[i] =
+            (struct lane_end){lane->queue_pair, lane->first_packet, lane->key, lane->receives};
+    }
     read_text(input->refusal, message->text, sizeof(message->text));
-    if (!message->text[0] &&
-        (input->queue_pair > NUMBER_24_BITS_MAX || input->first_packet > NUMBER_24_BITS_MAX ||
-         input->receives < LANE_DEPTH_MIN || input->receives > LANE_RECEIVES_MAX))
-        return refuse(error, "an impossible queue pair");
+    for (size_t i = 0; i < message->end_count && !message->text[0]; i++)
+        if (!is_possible(&message->ends[i]))
+            return refuse(error, "an impossible queue pair");
+    return true;
+}
+
+static void read_closed(const Pb__PathClosed *input, struct setup_message *message)
+{
+    message->plan.number = input->number;
+    read_text(input->why, message->text, sizeof(message->text));
+    for (size_t i = 0; i < MIN(input->n_counts, ARRAY_SIZE(message->counts)); i++)
+        message->counts[i] = input->counts[i];
+}
+
+static bool read_lost(const Pb__LostContent *input, struct setup_message *message,
+                      struct error *error)
+{
+    if (input->n_indexes != input->n_bytes || input->n_indexes > ARRAY_SIZE(message->lost))
+        return refuse(error, "a malformed list of lost content");
+    message->lost_count = input->n_indexes;
+    for (size_t i = 0; i < message->lost_count; i++)
+        message->lost[i] = (struct lost_content){input->indexes[i], input->bytes[i]};
     return true;
 }
 
@@ -210,6 +300,17 @@ static bool read_step(const Pb__RailSetup *input, const struct offer *leader,
         message->kind = SETUP_FAILURE;
         read_text(input->failure, message->text, sizeof(message->text));
         return true;
+    case PB__RAIL_SETUP__STEP_CLOSED:
+        message->kind = SETUP_CLOSED;
+        read_closed(input->closed, message);
+        return true;
+    case PB__RAIL_SETUP__STEP_KEEP:
+        message->kind = SETUP_KEEP;
+        message->plan.number = input->keep;
+        return true;
+    case PB__RAIL_SETUP__STEP_LOST:
+        message->kind = SETUP_LOST;
+        return read_lost(input->lost, message, error);
     default:
         return refuse(error, "a message that does not parse");
     }

@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "proto/rails.pb-c.h"
 
+#include <endian.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -42,13 +43,13 @@ static Pb__ScatterRegion *describe_region(const void *memory, uint64_t start, ui
     pb__scatter_region__init(region);
     region->part_size = keys->part_size(keys, memory);
     region->first_part = start / region->part_size;
-    region->n_keys = (howmany(end, region->part_size) - region->first_part) * keys->rail_count;
-    region->keys = arena_allocate(arena, region->n_keys * sizeof(uint32_t));
-    for (size_t i = 0; region->keys && i < region->n_keys; i++) {
-        uint64_t part = region->first_part + i / keys->rail_count;
-        region->keys[i] =
-            keys->key_at(keys, memory, part * region->part_size, i % keys->rail_count);
-    }
+    uint64_t parts_end = howmany(end, region->part_size);
+    size_t key_count = (parts_end - region->first_part) * (size_t)__builtin_popcount(keys->rails);
+    region->keys = arena_allocate(arena, key_count * sizeof(uint32_t));
+    for (uint64_t part = region->first_part; region->keys && part < parts_end; part++)
+        for (rail_set left = keys->rails; left; left &= left - 1)
+            region->keys[region->n_keys++] =
+                keys->key_at(keys, memory, part * region->part_size, first_rail(left));
     return region->keys ? region : NULL;
 }
 
@@ -85,7 +86,8 @@ static bool pack_scatter(const struct range_list *list, const struct target_keys
                          struct arena *arena, struct bytes *packed, struct error *error)
 {
     Pb__Scatter scatter = PB__SCATTER__INIT;
-    scatter.rail_count = (uint32_t)keys->rail_count;
+    scatter.rail_count = (uint32_t)__builtin_popcount(keys->rails);
+    scatter.rails = keys->rails == RAIL_BIT(scatter.rail_count) - 1 ? 0 : keys->rails;
     scatter.n_ranges = list->count;
     scatter.ranges = ranges_to_proto(list, arena);
     if (!scatter.ranges || !describe_regions(&scatter, list, keys, arena))
@@ -103,6 +105,21 @@ static bool pack_scatter(const struct range_list *list, const struct target_keys
     return true;
 }
 
+/* The usual large tensor needs no more than a key for each rail, and that must be cheap. */
+static bool pack_short(struct piece piece, const struct target_keys *keys, struct bytes *packed,
+                       struct error *error)
+{
+    uint32_t *words = malloc((1 + RAILS_MAX) * sizeof(*words));
+    if (!words)
+        return error_no_memory(error);
+    size_t count = 0;
+    words[count++] = htole32(keys->rails << 8);
+    for (rail_set left = keys->rails; left; left &= left - 1)
+        words[count++] = htole32(keys->key_at(keys, piece.memory, piece.offset, first_rail(left)));
+    *packed = (struct bytes){(uint8_t *)words, count * sizeof(*words)};
+    return true;
+}
+
 bool target_describe(const struct range_list *ranges, uint64_t bytes,
                      const struct target_keys *keys, struct wire_target *target,
                      struct error *error)
@@ -110,12 +127,16 @@ bool target_describe(const struct range_list *ranges, uint64_t bytes,
     struct piece first = range_walk_at(&(struct range_walk){.layout = ranges}, 0, bytes);
     *target = (struct wire_target){
         .remote_addr = first.offset,
-        .rkey = keys->key_at(keys, first.memory, first.offset, 0),
+        .rkey = keys->key_at(keys, first.memory, first.offset, first_rail(keys->rails)),
     };
     uint64_t part_size = keys->part_size(keys, first.memory);
-    if (keys->rail_count == 1 && first.length == bytes &&
-        first.offset % part_size + bytes <= part_size)
+    bool is_one_piece =
+        first.length == bytes && quick_quotient(first.offset, part_size) ==
+                                     quick_quotient(first.offset + bytes - 1, part_size);
+    if (is_one_piece && keys->rails == RAIL_BIT(0))
         return true;
+    if (is_one_piece && keys->may_be_short)
+        return pack_short(first, keys, &target->scatter, error);
     struct arena arena;
     arena_init(&arena, SIZE_MAX / 2);
     bool packed = pack_scatter(ranges, keys, &arena, &target->scatter, error);
@@ -173,7 +194,11 @@ static bool read_scatter(struct target *target, const Pb__Scatter *scatter, stru
         return malformed(error, "it does not parse");
     if (!scatter->rail_count)
         return malformed(error, "it has no rail");
-    target->rail_count = scatter->rail_count;
+    if (scatter->rail_count > RAILS_MAX || scatter->rails > ALL_RAILS)
+        return malformed(error, "it has too many rails");
+    target->rails = scatter->rails ? scatter->rails : RAIL_BIT(scatter->rail_count) - 1;
+    for (rail_set left = target->rails; left; left &= left - 1)
+        target->keys[first_rail(left)] = (uint32_t)target->rail_count++;
     if (!read_regions(target, scatter, error))
         return false;
     for (size_t i = 0; i < scatter->n_ranges; i++) {
@@ -190,14 +215,29 @@ static bool read_scatter(struct target *target, const Pb__Scatter *scatter, stru
     return target->ranges != NULL;
 }
 
+static bool read_short(struct target *target, struct bytes packed, struct error *error)
+{
+    uint32_t words[1 + RAILS_MAX] = {0};
+    memcpy(words, packed.data, MIN(packed.size, sizeof(words)));
+    target->rails = le32toh(words[0]) >> 8 & ALL_RAILS;
+    for (rail_set left = target->rails; left; left &= left - 1)
+        target->keys[first_rail(left)] = le32toh(words[++target->rail_count]);
+    return (target->rails && packed.size == (1 + target->rail_count) * sizeof(*words)) ||
+           malformed(error, "the reader's description of its buffer lacks a key for some rail");
+}
+
 bool target_read(struct target *target, const struct wire_target *description, uint64_t bytes,
                  struct error *error)
 {
     *target = (struct target){
-        .address = description->remote_addr, .key = description->rkey, .rail_count = 1};
+        .address = description->remote_addr, .rails = RAIL_BIT(0), .keys = {description->rkey}};
     struct bytes packed = description->scatter;
     uint64_t room = UINT64_MAX - target->address;
-    if (packed.size) {
+    /* No protobuf message begins with a zero. */
+    if (packed.size && packed.data[0] == 0) {
+        if (!read_short(target, packed, error))
+            return false;
+    } else if (packed.size) {
         struct arena arena;
         arena_init(&arena, MIN(UNPACK_BUDGET(packed.size), 128 * MIB));
         bool read = read_scatter(
@@ -222,15 +262,15 @@ void target_release(struct target *target)
 
 struct target_piece target_at(struct target *target, uint64_t position, uint64_t limit, size_t rail)
 {
-    AUDIT(rail < target->rail_count);
+    AUDIT(target->rails & RAIL_BIT(rail));
     if (!target->ranges)
-        return (struct target_piece){target->address + position, limit, target->key};
+        return (struct target_piece){target->address + position, limit, target->keys[rail]};
     struct piece piece = range_walk_at(&target->walk, position, limit);
     const struct target_region *region = piece.memory;
-    uint64_t part = piece.offset / region->part_size;
+    uint64_t part = quick_quotient(piece.offset, region->part_size);
     return (struct target_piece){
         .address = piece.offset,
         .length = MIN(piece.length, (part + 1) * region->part_size - piece.offset),
-        .key = region->keys[(part - region->first_part) * target->rail_count + rail],
+        .key = region->keys[(part - region->first_part) * target->rail_count + target->keys[rail]],
     };
 }

@@ -3,9 +3,11 @@
 #pragma once
 
 #include "common/wire.h"
+#include "daemon/transport/verbs/rail.h"
 
 struct target_keys {
-    size_t rail_count;
+    rail_set rails;
+    bool may_be_short; /* the peer knows the short form */
     /* A region's parts are the same size on every rail, or this is a common divisor. */
     uint64_t (*part_size)(const struct target_keys *keys, const void *memory);
     uint32_t (*key_at)(const struct target_keys *keys, const void *memory, uint64_t offset,
@@ -13,7 +15,7 @@ struct target_keys {
 };
 
 /* Describes the first `bytes` of the ranges, which must be more than 0. The caller frees
- * target->scatter, which is empty for one piece under one key. */
+ * target->scatter, which is empty for one piece under one key of the first rail. */
 bool target_describe(const struct range_list *ranges, uint64_t bytes,
                      const struct target_keys *keys, struct wire_target *target,
                      struct error *error);
@@ -22,9 +24,10 @@ struct target_region;
 
 struct target {
     uint64_t address;
-    uint32_t key;
-    size_t rail_count; /* for how many of the peer's rails, from the first, there are keys */
-    struct range_list *ranges; /* NULL: `address` and `key` say it all */
+    rail_set rails; /* the peer's that there are keys for */
+    size_t rail_count;
+    uint32_t keys[RAILS_MAX];  /* by rail: its key, or with `ranges` its place among the keys */
+    struct range_list *ranges; /* NULL: `address` and `keys` say it all */
     struct target_region *regions;
     struct range_walk walk;
 };

@@ -166,7 +166,7 @@ static const struct {
     {"[peers]\nLocal = b", NULL, "cannot be named \"local\""},
     {"[rdma]\nmtu = 1500", NULL, "is not 256, 512, 1024, 2048 or 4096"},
     {"[rdma]\nqueue_depth = 15", NULL, "below the minimum, 16"},
-    {"[rdma]\nservice_level = 8", NULL, "above the maximum, 7"},
+    {"[rdma]\nservice_level = 16", NULL, "above the maximum, 15"},
     {"[tcp]\nencrypt = maybe", NULL, "is not yes or no"},
     {"[limits]\nmemory = 1,5G", NULL, "t.ini:2: limits.memory: \"1,5G\" is not a size"},
     {"", "limits.memory", "--set limits.memory: expected SECTION.KEY=VALUE"},
@@ -214,9 +214,9 @@ START_TEST(sources_outrank_each_other)
     ck_assert_int_eq(settings.rdma.mtu, 1024);
     assert_loads("[rdma]\nmtu = 1024", "RDMA.MTU = 2K");
     ck_assert_int_eq(settings.rdma.mtu, 2048);
-    setenv("RDMA_SL", "9", true);
+    setenv("RDMA_SL", "19", true);
     ck_assert(!load("", NULL));
-    ck_assert_str_eq(error.message, "RDMA_SL: rdma.service_level: \"9\" is above the maximum, 7");
+    ck_assert_str_eq(error.message, "RDMA_SL: rdma.service_level: \"19\" is above the maximum, 15");
 }
 END_TEST
 

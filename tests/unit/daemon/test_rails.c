@@ -7,7 +7,7 @@
 
 #define V1 IBV_GID_TYPE_ROCE_V1
 #define V2 IBV_GID_TYPE_ROCE_V2
-#define PORTS_MAX 4
+#define PORTS_MAX 12
 
 static struct rdma_settings settings;
 static struct port_facts ports[PORTS_MAX];
@@ -15,11 +15,15 @@ static struct port_choice choices[PORTS_MAX];
 static struct ibv_gid_entry tables[PORTS_MAX][24];
 static size_t used[RAILS_MAX];
 static size_t port_count;
+static uint64_t locking_limit;
 
 static void reset(void)
 {
-    settings = (struct rdma_settings){
-        .port = SETTING_AUTO, .gid_index = SETTING_AUTO, .mtu = SETTING_AUTO};
+    settings = (struct rdma_settings){.port = SETTING_AUTO,
+                                      .gid_index = SETTING_AUTO,
+                                      .mtu = SETTING_AUTO,
+                                      .pkey_index = SETTING_AUTO};
+    locking_limit = UINT64_MAX;
     port_count = 0;
 }
 
@@ -78,7 +82,7 @@ static struct port_facts *add_infiniband(const char *device, uint16_t lid, const
 
 static size_t choose(void)
 {
-    return rails_choose(ports, port_count, &settings, choices, used);
+    return rails_choose(ports, port_count, &settings, locking_limit, choices, used);
 }
 
 static struct endpoint best_of(size_t port)
@@ -160,7 +164,7 @@ START_TEST(settings_pin_the_gid_and_lower_the_mtu)
 }
 END_TEST
 
-START_TEST(the_first_port_that_works_is_used)
+START_TEST(every_port_that_works_is_used)
 {
     struct error fault;
     error_set(&fault, STATUS_UNAVAILABLE, "cannot make a reliable queue pair");
@@ -168,11 +172,94 @@ START_TEST(the_first_port_that_works_is_used)
     add_infiniband("mlx5_0", 0, "fe80::1")->attributes.state = IBV_PORT_INIT;
     add_infiniband("mlx5_1", 12, "fe80::2");
     add_infiniband("mlx5_2", 13, "fe80::3");
-    ck_assert_uint_eq(choose(), 1);
-    ck_assert_uint_eq(used[0], 2);
+    ck_assert_uint_eq(choose(), 2);
+    ck_assert(used[0] == 2 && used[1] == 3);
     assert_rejected(0, PORT_DEVICE_FAULT, "queue pair");
     assert_rejected(1, PORT_NOT_ACTIVE, "initializing");
-    assert_rejected(3, PORT_NOT_CHOSEN, "rdma.device");
+}
+END_TEST
+
+static void add_eight_infiniband_ports(void)
+{
+    for (uint16_t i = 0; i < 8; i++)
+        add_infiniband("mlx5_ib", i + 1, "fe80::1");
+}
+
+START_TEST(front_end_and_storage_adapters_are_left_out)
+{
+    add_roce_at("mlx5_an0", "::ffff:10.0.0.4")->attributes.active_speed = 128;
+    add_eight_infiniband_ports();
+    add_infiniband("mlx5_storage", 20, "fe80::2")->attributes.active_speed = 64;
+    add_roce_at("rxe0", "::ffff:10.0.0.5")->is_software = true;
+    ck_assert_uint_eq(choose(), 8);
+    ck_assert(used[0] == 1 && used[7] == 8);
+    assert_rejected(0, PORT_NOT_CHOSEN, "InfiniBand");
+    assert_rejected(9, PORT_NOT_CHOSEN, "faster");
+    assert_rejected(10, PORT_NOT_CHOSEN, "Soft-RoCE");
+}
+END_TEST
+
+START_TEST(among_equal_roce_ports_the_default_route_marks_the_front_end)
+{
+    add_roce_at("mlx5_0", "::ffff:10.0.0.4")->has_default_route = true;
+    add_roce("mlx5_1", 1)->attributes.active_speed = 128;
+    ck_assert_uint_eq(choose(), 1);
+    assert_rejected(1, PORT_NOT_CHOSEN, "routable");
+    add_roce_at("mlx5_2", "::ffff:10.2.0.4");
+    ck_assert_uint_eq(choose(), 2);
+    add_roce_at("mlx5_3", "::ffff:10.3.0.4");
+    ck_assert_uint_eq(choose(), 2);
+    assert_rejected(0, PORT_NOT_CHOSEN, "front-end");
+}
+END_TEST
+
+START_TEST(a_low_locked_memory_limit_gives_fewer_rails_and_lanes)
+{
+    add_eight_infiniband_ports();
+    ck_assert(choose() == 8 && choices[0].rail.lanes == 2);
+    locking_limit = 8 * MIB;
+    ck_assert(choose() == 2 && choices[0].rail.lanes == 1);
+    assert_rejected(7, PORT_NOT_CHOSEN, "locked-memory limit");
+    settings.lanes_per_rail = 3;
+    ck_assert(choose() == 2 && choices[0].rail.lanes == 3);
+}
+END_TEST
+
+START_TEST(unsafe_adapters_are_refused_by_name)
+{
+    ck_assert(strstr(adapter_refusal("ibp3s0", "mlx4_core", IBV_TRANSPORT_IB)->why, "ConnectX-3"));
+    ck_assert(strstr(adapter_refusal("mlx4_0", "", IBV_TRANSPORT_IB)->remedy, "ConnectX-4"));
+    ck_assert(strstr(adapter_refusal("rdmap0s6", "efa", IBV_TRANSPORT_UNSPECIFIED)->why, "EFA"));
+    ck_assert(strstr(adapter_refusal("irdma0", "ice", IBV_TRANSPORT_IWARP)->remedy, "RoCE mode"));
+    ck_assert(!adapter_refusal("mlx5_4", "mlx5_core", IBV_TRANSPORT_IB));
+}
+END_TEST
+
+START_TEST(a_full_partition_and_a_forwarding_lid_are_used)
+{
+    add_infiniband("mlx5_0", 12, "fec0:0:21:1::1")->full_partition = 3;
+    add_infiniband("mlx5_1", 40, "fec0:0:22:2::2");
+    add_infiniband("mlx5_2", 41, "fec0:0:23:1::3");
+    choose();
+    ck_assert_uint_eq(choices[0].rail.pkey_index, 3);
+    ck_assert_uint_eq(rail_route(best_of(0), best_of(1), &settings).dlid, 0x22);
+    ck_assert_uint_eq(rail_route(best_of(0), best_of(2), &settings).dlid, 41);
+}
+END_TEST
+
+START_TEST(further_addresses_are_tried_but_no_link_local_one)
+{
+    add_gid(add_roce_at("a", "::ffff:10.7.0.1"), 5, V2, "fd00:1::1");
+    add_gid(add_roce_at("b", "::ffff:10.7.0.2"), 5, V2, "fd00:1::2");
+    choose();
+    const struct rail *a = &choices[0].rail;
+    uint8_t own;
+    uint8_t other;
+    rails_match(a, &choices[1].rail, &own, &other);
+    ck_assert(rails_next_match(a, &choices[1].rail, &own, &other));
+    assert_address((struct endpoint){a, &a->addresses[own]}, "fd00:1::1");
+    ck_assert(!rails_next_match(a, &choices[1].rail, &own, &other));
+    assert_address((struct endpoint){a, &a->addresses[own]}, "10.7.0.1");
 }
 END_TEST
 
@@ -252,11 +339,13 @@ END_TEST
 START_TEST(pacing_follows_the_speed_and_the_ports_limit)
 {
     struct rail fast = {.gbps = 400, .max_message = GIB};
-    struct rail slow = {.gbps = 2.5, .max_message = 8 * MIB};
+    struct rail slow = {.gbps = 2.5, .is_software = true, .max_message = 8 * MIB};
     struct pacing pacing = rail_pacing(&fast, &fast, &settings);
     ck_assert(pacing.window == 8 * MIB && pacing.chunk == MIB);
     pacing = rail_pacing(&slow, &fast, &settings);
     ck_assert(pacing.window == 256 * KIB && pacing.chunk == 128 * KIB);
+    struct rail unknown = {.gbps = 2.5, .max_message = GIB};
+    ck_assert_uint_eq(rail_pacing(&unknown, &fast, &settings).window, 2 * MIB);
     settings.chunk_size = 8 * GIB;
     ck_assert_uint_eq(rail_pacing(&fast, &slow, &settings).chunk, 8 * MIB);
     ck_assert_uint_eq(rail_pacing(&fast, &fast, &settings).chunk, GIB);
@@ -283,9 +372,9 @@ static struct pairing *pair_ports(size_t leader_count)
     return &pairing;
 }
 
-static void assert_paths(const struct pairing *pairing, enum path_state state, const char *expected)
+static void assert_paths(const struct pairing *pairing, enum pair_state state, const char *expected)
 {
-    struct path paths[PATHS_MAX];
+    struct rail_pair paths[PATHS_MAX];
     char text[64] = "";
     size_t count = pairing_choose(pairing, state, paths);
     for (size_t i = 0; i < count; i++)
@@ -299,7 +388,7 @@ START_TEST(subnets_pair_rails_in_any_order)
     add_roce_at("mlx5_1", "::ffff:10.2.0.1");
     add_roce_at("mlx5_0", "::ffff:10.2.0.2");
     add_roce_at("mlx5_1", "::ffff:10.1.0.2");
-    assert_paths(pair_ports(2), PATH_UNTRIED, "0-1 1-0 ");
+    assert_paths(pair_ports(2), PAIR_UNTRIED, "0-1 1-0 ");
 }
 END_TEST
 
@@ -308,14 +397,29 @@ START_TEST(probes_correct_a_wrong_guess)
     for (uint16_t i = 0; i < 4; i++)
         add_infiniband(i % 2 ? "mlx5_1" : "mlx5_0", i + 1, "fe80::1");
     struct pairing *pairing = pair_ports(2);
-    assert_paths(pairing, PATH_UNTRIED, "0-0 1-1 ");
-    for (const struct path *path; (path = pairing_next_useful(pairing));) {
+    assert_paths(pairing, PAIR_UNTRIED, "0-0 1-1 ");
+    for (const struct rail_pair *path; (path = pairing_next_useful(pairing));) {
         ck_assert(!pairing_is_settled(pairing));
         pairing_set(pairing, *path,
-                    path->leader_rail == path->follower_rail ? PATH_DEAD : PATH_PROVEN);
+                    path->leader_rail == path->follower_rail ? PAIR_DEAD : PAIR_PROVEN);
     }
     ck_assert(pairing_is_settled(pairing));
-    assert_paths(pairing, PATH_PROVEN, "0-1 1-0 ");
+    assert_paths(pairing, PAIR_PROVEN, "0-1 1-0 ");
+}
+END_TEST
+
+START_TEST(no_pair_is_guessed_while_the_likely_ones_are_only_queued)
+{
+    for (uint16_t i = 0; i < 12; i++)
+        add_infiniband("mlx5_0", i + 1, "fe80::1");
+    struct pairing *pairing = pair_ports(6);
+    size_t tries = 0;
+    for (const struct rail_pair *pair; (pair = pairing_next_useful(pairing)); tries++)
+        pairing_set(pairing, *pair, PAIR_TRYING);
+    ck_assert_uint_eq(tries, 6);
+    pairing_set(pairing, (struct rail_pair){.leader_rail = 2, .follower_rail = 2}, PAIR_DOUBTFUL);
+    const struct rail_pair *guess = pairing_next_useful(pairing);
+    ck_assert(guess->leader_rail == 2 || guess->follower_rail == 2);
 }
 END_TEST
 
@@ -323,13 +427,13 @@ START_TEST(two_rails_share_one)
 {
     for (uint16_t i = 0; i < 3; i++)
         add_infiniband("mlx5_0", i + 1, "fe80::1");
-    assert_paths(pair_ports(1), PATH_UNTRIED, "0-0 0-1 ");
+    assert_paths(pair_ports(1), PAIR_UNTRIED, "0-0 0-1 ");
     struct pairing *pairing = pair_ports(2);
-    assert_paths(pairing, PATH_UNTRIED, "0-0 1-0 ");
-    pairing_set(pairing, (struct path){.leader_rail = 0}, PATH_TRYING);
-    pairing_set(pairing, (struct path){.leader_rail = 1}, PATH_PROVEN);
+    assert_paths(pairing, PAIR_UNTRIED, "0-0 1-0 ");
+    pairing_set(pairing, (struct rail_pair){.leader_rail = 0}, PAIR_TRYING);
+    pairing_set(pairing, (struct rail_pair){.leader_rail = 1}, PAIR_PROVEN);
     ck_assert(!pairing_is_settled(pairing));
-    assert_paths(pairing, PATH_PROVEN, "1-0 ");
+    assert_paths(pairing, PAIR_PROVEN, "1-0 ");
 }
 END_TEST
 
@@ -340,7 +444,13 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, holes_and_link_local_addresses_are_passed_over);
     tcase_add_test(tests, a_full_table_keeps_its_best_addresses);
     tcase_add_test(tests, settings_pin_the_gid_and_lower_the_mtu);
-    tcase_add_test(tests, the_first_port_that_works_is_used);
+    tcase_add_test(tests, every_port_that_works_is_used);
+    tcase_add_test(tests, front_end_and_storage_adapters_are_left_out);
+    tcase_add_test(tests, among_equal_roce_ports_the_default_route_marks_the_front_end);
+    tcase_add_test(tests, a_low_locked_memory_limit_gives_fewer_rails_and_lanes);
+    tcase_add_test(tests, unsafe_adapters_are_refused_by_name);
+    tcase_add_test(tests, a_full_partition_and_a_forwarding_lid_are_used);
+    tcase_add_test(tests, further_addresses_are_tried_but_no_link_local_one);
     tcase_add_test(tests, a_device_list_gives_rails_in_its_order);
     tcase_add_test(tests, infiniband_goes_by_lid);
     tcase_add_test(tests, roce_goes_by_gid_and_crosses_routers);
@@ -348,5 +458,6 @@ void add_tests(TCase *tests)
     tcase_add_test(tests, pacing_follows_the_speed_and_the_ports_limit);
     tcase_add_test(tests, subnets_pair_rails_in_any_order);
     tcase_add_test(tests, probes_correct_a_wrong_guess);
+    tcase_add_test(tests, no_pair_is_guessed_while_the_likely_ones_are_only_queued);
     tcase_add_test(tests, two_rails_share_one);
 }

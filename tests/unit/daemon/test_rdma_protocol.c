@@ -1,6 +1,7 @@
-/* What two ends of an RDMA channel agree on: credits, targets and set-up messages. */
+/* What two ends of an RDMA channel agree on: credits, streams, targets and set-up messages. */
 #include "daemon/transport/verbs/credits.h"
 #include "daemon/transport/verbs/setup_message.h"
+#include "daemon/transport/verbs/stream.h"
 #include "daemon/transport/verbs/target.h"
 #include "proto/rails.pb-c.h"
 #include "tests/unit/suite.h"
@@ -58,6 +59,61 @@ START_TEST(credits_never_overrun_or_deadlock)
 }
 END_TEST
 
+#define RESENDABLE 100
+
+struct stream_write {
+    uint64_t position;
+    size_t size;
+    uint8_t data[30];
+};
+
+/* A lane that the sender has left may lose its writes, or deliver them much later. */
+START_TEST(a_stream_that_changes_lanes_arrives_once_and_in_order)
+{
+    unsigned seed = (unsigned)_i;
+    static struct stream_write lanes[2][RESENDABLE];
+    size_t counts[2] = {0}, unread = 0, present = 0;
+    struct stream stream = {0};
+    bool holds = true;
+    for (int step = 0; step < 20000; step++) {
+        uint32_t what = below(&seed, 100);
+        size_t lane = what % 2;
+        if (what < 20) {
+            for (uint32_t left = below(&seed, 60); left; left--)
+                byte_queue_append(&stream.kept,
+                                  (struct bytes){&(uint8_t){stream_end(&stream) % 251}, 1});
+        } else if (what < 22) {
+            present = !present;
+            counts[present] = unread = 0;
+            stream_rewind(&stream);
+        } else if (what < 60) {
+            struct bytes unsent = stream_unsent(&stream);
+            struct stream_write write = {.position = stream.sent};
+            write.size = MIN(MIN(unsent.size, sizeof(write.data)), RESENDABLE - unread);
+            if (!write.size)
+                continue;
+            memcpy(write.data, unsent.data, write.size);
+            lanes[present][counts[present]++] = write;
+            unread += write.size;
+            stream_advance(&stream, write.size, RESENDABLE);
+        } else if (counts[lane]) {
+            struct stream_write write = lanes[lane][0];
+            memmove(lanes[lane], lanes[lane] + 1, --counts[lane] * sizeof(write));
+            unread -= lane == present ? write.size : 0;
+            uint64_t expected = stream.received;
+            struct bytes news = {write.data, write.size};
+            holds &= stream_receive(&stream, write.position, &news);
+            for (size_t i = 0; i < news.size; i++)
+                holds &= news.data[i] == (expected + i) % 251;
+        }
+    }
+    ck_assert(holds);
+    ck_assert_uint_gt(stream.received, 20000);
+    ck_assert(!stream_receive(&stream, stream.received + 1, &(struct bytes){0}));
+    byte_queue_release(&stream.kept);
+}
+END_TEST
+
 static char regions[3];
 
 static uint64_t part_size(const struct target_keys *keys, const void *memory)
@@ -73,9 +129,9 @@ static uint32_t key_at(const struct target_keys *keys, const void *memory, uint6
     return (uint32_t)(((const char *)memory - regions) << 28 | rail << 24 | offset / PART);
 }
 
-static struct wire_target describe(const struct range_list *list, size_t rails)
+static struct wire_target describe(const struct range_list *list, rail_set rails)
 {
-    struct target_keys keys = {rails, part_size, key_at};
+    struct target_keys keys = {rails, true, part_size, key_at};
     struct wire_target description;
     ck_assert(target_describe(list, list->bytes, &keys, &description, &error));
     return description;
@@ -88,7 +144,7 @@ static struct range_list *list_of(struct range range)
     return list;
 }
 
-static size_t described_size(struct range range, size_t rails)
+static size_t described_size(struct range range, rail_set rails)
 {
     struct range_list *list = list_of(range);
     struct wire_target description = describe(list, rails);
@@ -101,7 +157,7 @@ START_TEST(descriptions_are_compact)
 {
     struct range range = {.memory = regions, .offset = 5 * GIB, .length = PART, .count = 1};
     ck_assert_uint_eq(described_size(range, 1), 0);
-    ck_assert_uint_lt(described_size(range, 2), 50);
+    ck_assert_uint_eq(described_size(range, 0xf0), 4 + 4 * 4);
     range.offset++;
     ck_assert_uint_gt(described_size(range, 1), 0);
     range = (struct range){.memory = regions, .length = 2, .count = 100000, .stride = 4};
@@ -134,14 +190,18 @@ static struct range_list *random_list(unsigned *seed)
 START_TEST(every_byte_goes_to_its_place_under_its_key)
 {
     unsigned seed = (unsigned)_i;
-    struct range_list *list = random_list(&seed);
-    size_t rails = 1 + below(&seed, 3);
+    struct range one_piece = {.memory = regions, .offset = PART + 5, .length = 900, .count = 1};
+    struct range_list *list = _i % 4 ? random_list(&seed) : list_of(one_piece);
+    rail_set rails = 1 + below(&seed, _i % 3 ? 7 : ALL_RAILS);
     struct wire_target description = describe(list, rails);
     struct target target;
     ck_assert_msg(target_read(&target, &description, list->bytes, &error), "%s", error.message);
+    ck_assert_uint_eq(target.rails, rails);
     struct range_walk walk = {.layout = list};
     for (uint64_t at = 0; at < list->bytes;) {
-        size_t rail = below(&seed, (uint32_t)rails);
+        size_t rail = below(&seed, RAILS_MAX);
+        if (!(rails & RAIL_BIT(rail)))
+            continue;
         struct target_piece piece = target_at(&target, at, list->bytes - at, rail);
         struct piece real = range_walk_at(&walk, at, piece.length);
         ck_assert(piece.length && piece.length == real.length && piece.address == real.offset);
@@ -164,6 +224,7 @@ static const struct {
     {2, 0, PART, 1, PART, 100, NULL},
     {0, 0, PART, 1, PART, 100, "no rail"},
     {3, 0, PART, 1, PART, 100, "lacks a key"},
+    {32, 0, PART, 1, PART, 100, "too many rails"},
     {2, 1, PART, 1, PART, 100, "unknown region"},
     {2, 0, 0, 1, PART, 100, "impossible size"},
     {2, 0, PART, UINT64_MAX, PART, 100, "impossible size"},
@@ -196,6 +257,17 @@ START_TEST(a_bad_description_is_refused)
     if (scatters[_i].complaint)
         ck_assert_msg(strstr(error.message, scatters[_i].complaint), "%s", error.message);
     target_release(&target);
+}
+END_TEST
+
+START_TEST(a_short_description_needs_a_key_for_each_rail)
+{
+    const uint8_t packed[16] = {0, 0x05};
+    for (size_t size = 1; size <= sizeof(packed); size++) {
+        struct target target;
+        struct wire_target description = {.scatter = {packed, size}};
+        ck_assert(target_read(&target, &description, 100, &error) == (size == 12));
+    }
 }
 END_TEST
 
@@ -249,22 +321,39 @@ START_TEST(a_lane_must_fit_the_offers)
 {
     fill_offer();
     sent.kind = SETUP_LANE;
-    sent.path = (struct path){1, 2, 3, 4};
-    sent.end = (struct lane_end){17, 5, 0x1234, 16};
+    sent.plan.rails = (struct rail_pair){1, 2, 3, 4};
+    sent.end_count = 2;
+    sent.ends[0] = (struct lane_end){17, 5, 0x1234, 16};
+    sent.ends[1] = (struct lane_end){18, 6, 0x1235, 255};
     sent.chosen_count = PATHS_MAX;
     ck_assert(crosses());
-    ck_assert_mem_eq(&received.path, &sent.path, sizeof(sent.path));
-    ck_assert_mem_eq(&received.end, &sent.end, sizeof(sent.end));
+    ck_assert_mem_eq(&received.plan.rails, &sent.plan.rails, sizeof(sent.plan.rails));
+    ck_assert_mem_eq(received.ends, sent.ends, sizeof(sent.ends));
     sent.chosen[5].follower_rail = RAILS_MAX;
     ck_assert(!crosses());
     sent.chosen_count = 0;
-    sent.end.receives = ACKS_IN_FLIGHT_MAX;
+    sent.ends[1].receives = ACKS_IN_FLIGHT_MAX;
     ck_assert(!crosses());
+}
+END_TEST
+
+START_TEST(a_whole_lanes_losses_fit_one_message)
+{
+    sent = (struct setup_message){.kind = SETUP_LOST, .lost_count = LANE_RECEIVES_MAX};
+    for (uint32_t i = 0; i < LANE_RECEIVES_MAX; i++)
+        sent.lost[i] = (struct lost_content){UINT32_MAX - i, UINT64_MAX - i};
+    ck_assert(crosses());
+    ck_assert_uint_eq(received.lost_count, LANE_RECEIVES_MAX);
+    ck_assert(received.lost[254].index == UINT32_MAX - 254);
+    ck_assert(received.lost[254].bytes == UINT64_MAX - 254);
 }
 END_TEST
 
 void add_tests(TCase *tests)
 {
+    tcase_add_loop_test(tests, a_stream_that_changes_lanes_arrives_once_and_in_order, 0, 8);
+    tcase_add_test(tests, a_short_description_needs_a_key_for_each_rail);
+    tcase_add_test(tests, a_whole_lanes_losses_fit_one_message);
     tcase_add_loop_test(tests, credits_never_overrun_or_deadlock, 0, 16);
     tcase_add_test(tests, descriptions_are_compact);
     tcase_add_loop_test(tests, every_byte_goes_to_its_place_under_its_key, 0, 24);
