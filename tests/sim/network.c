@@ -224,7 +224,13 @@ static bool deliver_chunk(struct end *end)
     end->chunks[chosen] = end->chunks[--end->chunk_count];
     trace("%s gets %zu bytes for %" PRIu32, end->host->name, chunk.size, chunk.index);
     REQUIRE_IF_HONEST(!chunk.destination->has_ended, "a returned buffer is not written");
-    memcpy(chunk.destination->buffer + chunk.offset, chunk.content, chunk.size);
+    struct inbound *inbound = rendezvous_find_inbound(end->peer, chunk.index);
+    if (inbound && end != end->other && one_in(16)) {
+        trace("they went down with a path");
+        inbound->has_lost_content = true;
+    } else {
+        memcpy(chunk.destination->buffer + chunk.offset, chunk.content, chunk.size);
+    }
     rendezvous_on_content(end->peer, chunk.index, chunk.size);
     return true;
 }

@@ -392,7 +392,7 @@ static void warn_of_unused_rails(const struct rdma_channel *channel)
     for (size_t i = 0; i < channel->own.count; i++)
         if (!(channel->rails & RAIL_BIT(i)))
             log_warning(
-                "rail %s reaches no rail of the peer at %s, so their link goes without it: %s",
+                "rail %s reaches no rail of the peer at %s, so their link starts without it: %s",
                 channel->own.rails[i].device, endpoint_text(channel->bulk[0]->remote).text,
                 failure->status ? failure->message : "no probe arrived in time");
 }
