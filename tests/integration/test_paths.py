@@ -154,9 +154,12 @@ def test_queue_pairs_that_cannot_be_destroyed_delay_no_read(lab):
     # Soft-RoCE holds up ibv_destroy_qp while packets wait for a cable that has no carrier.
     a, b = linked_pair(lab, {"daemon.workers": 1})
     producer = a.client()
-    producer.publish("large", 8 * MIB, seed=1)
+    producer.publish("large", 4 * MIB, seed=1)
     producer.publish("here", MIB, seed=2)
-    receive = b.client().start_receive(a, "large", seed=1)
+    reader = b.client()
+    receive = reader.start_receive(
+        a, "large", 1, reader.alloc(4 * MIB), shape=[4 * MIB], dtype="uint8"
+    )
     eventually(lambda: a.counters()["rdma_sent_bytes"])
     with port_down(b.host):
         eventually(lambda: rails_of(a) == only(0))

@@ -106,7 +106,8 @@ def test_a_transfer_registers_only_the_parts_that_it_touches(lab):
     flow.producer.publish("y", buffer=flow.source, lend=True)
     wanted = [{"offset": MIB + 32 * KIB, "length": 64 * KIB}]
     flow.reader.receive(a, "y", selection=wanted, ranges=[flow.target.range(0, 64 * KIB)])
-    assert [daemon.counters()["registrations"] for daemon in (a, b)] == [2, 1]
+    # A buffer begins after a guard band, so each end touches two of its 65 parts.
+    assert [daemon.counters()["registrations"] for daemon in (a, b)] == [2, 2]
 
 
 def test_two_rails_meet_one_that_reaches_only_one_of_them(lab):

@@ -23,6 +23,8 @@
 #define TRIES_OF_A_LIKELY_PATH 4
 /* Until its probe is late, a guess may hold a worker at either end. */
 #define GUESSES_AT_ONCE 16
+/* By default an adapter gives up sooner than this, but Soft-RoCE never does. */
+#define LATER_PROBE_PATIENCE (5 * SECOND)
 #define FIRST_PAUSE SECOND
 #define LONGEST_PAUSE_IN_RETRIES 16
 /* Far more than a leader has open, so only a faulty one meets it. */
@@ -296,11 +298,15 @@ static void review(evutil_socket_t fd, short what, void *argument)
 
 static void end_late_tries(struct rdma_channel *channel)
 {
+    const struct setup *setup = channel->setup;
     struct path *path;
-    TAILQ_FOREACH (path, &channel->paths, link)
-        if (path->state == PATH_TRYING &&
-            channel->setup->elapsed - path->trying_since >= channel->setup->limit)
-            lane_fail(path->lanes[0], "no probe arrived within timeouts.peer");
+    TAILQ_FOREACH (path, &channel->paths, link) {
+        bool is_late =
+            setup->elapsed - path->trying_since >= setup->limit ||
+            (path->is_probing && setup->elapsed - path->probing_since >= LATER_PROBE_PATIENCE);
+        if (path->state == PATH_TRYING && is_late)
+            lane_fail(path->lanes[0], "no probe arrived in time");
+    }
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *argument)
