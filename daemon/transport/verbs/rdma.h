@@ -41,7 +41,8 @@ struct rdma_setup_events {
      * events, this one may be raised from within a call, and its handler only queues. */
     void (*send_setup)(void *owner, struct bytes message);
     /* Probes have proved at least one path, both ways. Otherwise `failed` comes, within
-     * timeouts.peer. Messages from the peer are delivered only after this. */
+     * timeouts.peer, or twice that once a path works. Messages from the peer are delivered only
+     * after this. */
     void (*ready)(void *owner);
 };
 

@@ -18,7 +18,7 @@
 
 #define TICK_MAX (250 * MILLISECOND)
 /* Once one path works, the others get this long, and a few times as long as that one took. The
- * kernel may take a second to find a neighbour, and release 0.1.0 takes no path later. */
+ * kernel may take a second to find a neighbour, and a busy adapter as long to make the lanes. */
 #define WAIT_FOR_MORE_RAILS (2 * SECOND)
 #define TRIES_OF_A_LIKELY_PATH 4
 /* Until its probe is late, a guess may hold a worker at either end. */
@@ -37,6 +37,7 @@ struct setup {
     int64_t tick;
     int64_t elapsed;
     int64_t limit;
+    int64_t deadline;  /* of the first search */
     int64_t settle_at; /* for fewer rails than there are */
     int64_t pause;     /* before the next search */
 
@@ -127,6 +128,14 @@ static bool try_again(struct rdma_channel *channel, const struct path *path)
     return true;
 }
 
+/* Hosts that were slow to make the lanes get as long again, or guesses would add to their load. */
+static bool is_probe_late(const struct setup *setup, const struct path *path, int64_t patience)
+{
+    return path->state == PATH_TRYING && path->is_probing &&
+           setup->elapsed - path->probing_since >
+               patience + (path->probing_since - path->trying_since);
+}
+
 /* Doubts the paths whose probes are late, and tries others for the rails that have only such. */
 static void guess(struct rdma_channel *channel)
 {
@@ -136,7 +145,7 @@ static void guess(struct rdma_channel *channel)
     TAILQ_FOREACH (path, &channel->paths, link) {
         if (path->state != PATH_TRYING || path->plan.ordered)
             continue;
-        if (path->is_probing && setup->elapsed > path->probing_since + setup->tick)
+        if (is_probe_late(setup, path, setup->tick))
             pairing_set(&setup->pairing, path->plan.rails, PAIR_DOUBTFUL);
         else
             guesses += path->plan.is_guess;
@@ -209,12 +218,27 @@ static void search_soon(struct rdma_channel *channel)
     start_timer(setup, setup->tick);
 }
 
+/* Paths that are only slow are worth the wait, since making them again would add to the load that
+ * slows them. Doubtful ones can join later, except with release 0.1.0. */
+static bool is_worth_waiting(const struct rdma_channel *channel)
+{
+    const struct setup *setup = channel->setup;
+    bool has_hope = !channel_has_paths(channel);
+    const struct path *path;
+    TAILQ_FOREACH (path, &channel->paths, link) {
+        struct rail_pair rails = path->plan.rails;
+        has_hope |=
+            setup->pairing.candidates[rails.leader_rail][rails.follower_rail].state == PAIR_TRYING;
+    }
+    return has_hope && setup->elapsed < setup->settle_at;
+}
+
 static void choose_first_paths(struct rdma_channel *channel)
 {
     struct setup *setup = channel->setup;
     guess(channel);
     bool settled = pairing_is_settled(&setup->pairing);
-    if (!settled && setup->elapsed < setup->settle_at)
+    if (!settled && is_worth_waiting(channel))
         return;
     setup->chosen_count = pairing_choose(&setup->pairing, PAIR_PROVEN, setup->chosen);
     for (size_t i = 0; i < setup->chosen_count; i++)
@@ -296,17 +320,14 @@ static void review(evutil_socket_t fd, short what, void *argument)
         continue_search(channel);
 }
 
+/* A path that only waits for an adapter is left to wait: another try would queue behind it. */
 static void end_late_tries(struct rdma_channel *channel)
 {
     const struct setup *setup = channel->setup;
     struct path *path;
-    TAILQ_FOREACH (path, &channel->paths, link) {
-        bool is_late =
-            setup->elapsed - path->trying_since >= setup->limit ||
-            (path->is_probing && setup->elapsed - path->probing_since >= LATER_PROBE_PATIENCE);
-        if (path->state == PATH_TRYING && is_late)
+    TAILQ_FOREACH (path, &channel->paths, link)
+        if (is_probe_late(setup, path, MIN(setup->limit, LATER_PROBE_PATIENCE)))
             lane_fail(path->lanes[0], "no probe arrived in time");
-    }
 }
 
 static void on_timer(evutil_socket_t fd, short what, void *argument)
@@ -328,7 +349,7 @@ static void on_timer(evutil_socket_t fd, short what, void *argument)
     if (channel->state == CHANNEL_READY)
         end_late_tries(channel);
     /* The leader gives up first, since it knows more about why. */
-    else if (setup->elapsed + (channel->leads ? setup->tick : 0) < setup->limit)
+    else if (setup->elapsed + (channel->leads ? setup->tick : 0) < setup->deadline)
         return;
     else if (channel->peer.count)
         give_up_on_paths(channel);
@@ -427,6 +448,8 @@ static void become_ready(struct rdma_channel *channel)
 void setup_on_path_proven(struct rdma_channel *channel, struct path *path)
 {
     struct setup *setup = channel->setup;
+    /* RDMA works, so a fall back to TCP now would only be for the adapters' load. */
+    setup->deadline = 2 * (setup->limit - setup->tick);
     if (channel->state == CHANNEL_SETTING_UP && path->plan.ordered) {
         become_ready(channel);
     } else if (channel->leads && path->plan.ordered) {
@@ -434,8 +457,7 @@ void setup_on_path_proven(struct rdma_channel *channel, struct path *path)
     } else if (channel->leads) {
         path->state = PATH_PROVEN;
         pairing_set(&setup->pairing, path->plan.rails, PAIR_PROVEN);
-        int64_t patience = channel_has_paths(channel) ? 2 * setup->tick : WAIT_FOR_MORE_RAILS;
-        setup->settle_at = MIN(setup->settle_at, 4 * setup->elapsed + patience);
+        setup->settle_at = MIN(setup->settle_at, 4 * setup->elapsed + WAIT_FOR_MORE_RAILS);
     }
     review_soon(channel);
 }
@@ -589,6 +611,7 @@ bool setup_start(struct rdma_channel *channel)
         !(setup->review = evtimer_new(base, review, channel)))
         return false;
     setup->limit = channel->context->settings->timeouts.peer;
+    setup->deadline = setup->limit;
     setup->settle_at = setup->limit / 2;
     setup->tick = MIN(setup->limit / 10 + 1, TICK_MAX);
     setup->is_searching = true;

@@ -3,6 +3,7 @@
  */
 #include "common/framing.h"
 #include "daemon/config/config.h"
+#include "daemon/report/log.h"
 #include "daemon/transport/verbs/rdma.h"
 #include "daemon/workers.h"
 #include "tests/bench/costless/adapters.h"
@@ -98,12 +99,13 @@ START_TEST(sixty_four_peers_at_once_all_get_every_rail)
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
     /* Named, because the default is fewer of both under a low locked-memory limit. */
-    const char *overrides[] = {"rdma.lanes_per_rail=2", "daemon.log_level=error",
+    const char *overrides[] = {"rdma.lanes_per_rail=2",
                                "rdma.device=costless0,costless1,costless2,costless3,"
                                "costless4,costless5,costless6,costless7"};
     const struct config_source source = {.overrides = overrides,
                                          .override_count = ARRAY_SIZE(overrides)};
     ck_assert_msg(config_load(&source, &settings, &error), "%s", error.message);
+    log_configure(LEVEL_ERROR, FORMAT_TEXT);
     costless_command_time = MILLISECOND;
     base = event_base_new();
     for (size_t i = 0; i < ARRAY_SIZE(hosts); i++)
