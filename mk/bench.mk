@@ -9,14 +9,24 @@ COSTLESS_FLAGS := -Wl,--wrap=open
 $(BENCH)/protocol: %: %.o $(BENCH)/protocol_end.o $(BUILD)/libdaemon.a $(BUILD)/libcommon.a
 	@$(LINK) -o $@ $^ $(DAEMON_LIBS)
 
+$(BENCH)/verbs_cost: %: %.o $(BENCH)/protocol_end.o $(COSTLESS_ADAPTERS) $(BUILD)/libdaemon.a \
+		$(BUILD)/libcommon.a
+	@$(LINK) $(COSTLESS_FLAGS) -o $@ $^ $(DAEMON_LIBS)
+
 $(BENCH)/floors: %: %.o
 	@$(LINK) -o $@ $^ -lssl -lcrypto
 
 $(BENCH)/count_allocations.so: %.so: %.o
 	@$(LINK) -shared -o $@ $^
 
-.PHONY: bench bench-programs
-bench-programs: tested-programs python $(addprefix $(BENCH)/,protocol floors count_allocations.so)
+.PHONY: bench bench-programs bench-own-cost
+bench-own-cost: $(BENCH)/protocol $(BENCH)/verbs_cost
+	@echo "CPU time of the protocol code alone, for each transfer:" && $(BENCH)/protocol
+	@echo "CPU time with the verbs transport, over adapters that cost nothing, for each tensor or block:"
+	@$(BENCH)/verbs_cost
+
+bench-programs: tested-programs python \
+	$(addprefix $(BENCH)/,protocol verbs_cost floors count_allocations.so)
 
 bench: bench-programs
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) $(if $(HOSTS),--hosts=$(HOSTS) --parts=rdma) \

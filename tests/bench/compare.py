@@ -72,6 +72,7 @@ class Comparison:
             with contextlib.ExitStack() as stack:
                 self.run_jobs(tcp_jobs.jobs(hosts, stack), hosts, 5, 15, 0.5)
             self.run_cost("protocol code", costs.protocol_alone, host)
+            self.run_cost("CPU time over adapters that cost nothing", costs.verbs_alone, host)
             self.run_cost("tcp cost per transfer", costs.per_transfer, hosts, tcp_jobs.PLAIN, 20000)
             self.run_cost("tcp idle daemon", costs.idle, hosts, {"daemon.transport": "tcp"})
 

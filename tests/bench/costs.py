@@ -84,3 +84,7 @@ def idle(hosts, settings):
 
 def protocol_alone(host):
     return {"one core": json.loads(host.run([host.program("tests/bench/protocol")]).stdout)}
+
+
+def verbs_alone(host):
+    return json.loads(host.run([host.program("tests/bench/verbs_cost")]).stdout)
