@@ -1,5 +1,8 @@
 # The lab's tests under the strict adapter; see docs/testing.md. PROFILES=NAME picks a profile.
 PROFILES ?= connectx-ib connectx-roce broadcom
+# What CI has time for.
+STRICT_QUICK := test_strict or all_eight_rails or dead_rails or at-the-reader \
+	or exact_at_every_size or quiet_after_a_cancel or ranges_gather or at-holder-first-cable
 
 $(BUILD)/libstrict.so: $(call objects,$(call sources,tests/lab/strict)) tests/lab/strict/exports.map
 	@echo "LD $@"
@@ -17,7 +20,7 @@ test-strict test-strict-long:
 	@$(MAKE) VARIANT=audit $@
 else
 test-strict: tested-programs strict-programs
-	@$(INTEGRATION) --strict-adapter=connectx-ib -m lab $(PYTEST_FLAGS)
+	@$(INTEGRATION) --strict-adapter=connectx-ib -m lab -k '$(STRICT_QUICK)' $(PYTEST_FLAGS)
 
 test-strict-long: tested-programs strict-programs
 	@status=0; for profile in $(PROFILES); do echo "=== $$profile"; \

@@ -100,3 +100,23 @@ def test_bad_usage_writes_nothing(host, line, phrase):
     folder = host.scratch()
     assert_refused(host.tensorctl("doctor", *line.split(), cwd=folder, check=False), 2, phrase)
     assert host.listdir(folder) == []
+
+
+def test_each_rail_carries_its_own_runs(lab):
+    a, b = lab.pair()
+    with serving(a):
+        _, report = run_full(b, a.address, "--size", "1M", "--count", "1", "--depth", "1")
+    # Whether a rail counts as slow depends on the machine.
+    assert [failure for failure in failures(report) if failure[0] != "rate"] == []
+    ports = [port for port in report["here"]["ports"] if port["used"]]
+    assert ports
+    for port in ports:
+        rail = f"{port['device']}:{port['port']}"
+        assert runs_on(report, rail) == [("in", MIB, MIB), ("out", MIB, MIB)]
+        runs = [run for run in report["runs"] if run["rail"] == rail]
+        for run in runs:
+            assert run["share_of_port_rate"] == pytest.approx(run["gbps"] / port["gbps"])
+        (rate,) = (c for c in report["checks"] if c["check"] == "rate" and rail in c["detail"])
+        assert rate["ok"] == all(run["share_of_port_rate"] >= 0.5 for run in runs)
+    assert {row["host"] for row in report["resends"]} == {a.name, b.name}
+    assert all(0 <= row["during"] <= row["total"] for row in report["resends"])

@@ -27,6 +27,7 @@ from rdma_scenes import (
 pytestmark = pytest.mark.guests
 
 
+@pytest.mark.roce
 def test_the_device_carries_the_bytes_in_chunks_at_the_smaller_mtu(lab):
     a, b = start(lab, {**FIRST_RAIL, "rdma.chunk_size": "8K"}, {**FIRST_RAIL, "rdma.mtu": 1024})
     flow = Flow(a, b, MIB)
@@ -140,6 +141,7 @@ def test_two_rails_share_one_that_reaches_both(lab):
             assert packets(a, device) - earlier >= 8
 
 
+@pytest.mark.roce
 def test_rails_that_reach_nothing_say_so(lab):
     a, b = start(lab, {"rdma.device": "rxe0", **FEW_RETRIES}, {**SECOND_RAIL, **FEW_RETRIES})
     result = b.ctl("ping", a.address, check=False)
@@ -148,6 +150,7 @@ def test_rails_that_reach_nothing_say_so(lab):
         assert phrase in result.stderr
 
 
+@pytest.mark.plain_rxe
 def test_a_gid_that_comes_back_at_another_index_is_found(lab):
     a, b = lab.pair({**SECOND_RAIL, **SHORT_QUEUES})
     flow = Flow(a, b)
@@ -270,6 +273,7 @@ def test_the_locked_memory_limit_fails_one_transfer_and_is_named(lab):
     assert "LimitMEMLOCK" in failed["remedy"]
 
 
+@pytest.mark.roce
 def test_status_and_doctor_explain_ports_that_are_not_used(lab):
     def complaints(daemon):
         checks = daemon.client().query("doctor")["checks"]

@@ -21,6 +21,7 @@ MARKERS = {
     "no_tsan": "needs more memory than ThreadSanitizer shadows, or a signal that it holds back",
     "long": "runs only with --long",
     "strict": "runs only with --strict-adapter",
+    "roce": "expects IP addresses, so never runs with the strict adapter's InfiniBand",
     "plain_rxe": "expects what only Soft-RoCE reports, so never runs with --strict-adapter",
 }
 serials = itertools.count(1)
@@ -65,6 +66,8 @@ def cannot_run(item, config):
 def belongs_to_another_run(item, config):
     marked = item.get_closest_marker
     if marked("long") and not config.option.long:
+        return True
+    if marked("roce") and config.option.strict_adapter == "connectx-ib":
         return True
     return marked("plain_rxe" if config.option.strict_adapter else "strict")
 
