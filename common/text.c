@@ -1,5 +1,6 @@
 #include "common/text.h"
 
+#include <inttypes.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <wchar.h>
@@ -105,8 +106,7 @@ struct bytes text_shorten(struct bytes text, size_t limit, void *room)
         }
     }
     char gap[GAP_SIZE_MAX];
-    snprintf(gap, sizeof(gap), GAP_START "%llu" GAP_END,
-             (unsigned long long)(tail - head - marks + earlier));
+    snprintf(gap, sizeof(gap), GAP_START "%" PRIu64 GAP_END, tail - head - marks + earlier);
     char *end = mempcpy(mempcpy(room, text.data, head), gap, strlen(gap));
     end = mempcpy(end, text.data + tail, text.size - tail);
     return (struct bytes){room, (size_t)(end - (char *)room)};

@@ -4,9 +4,9 @@
 # No container engine has built this: docs/containers.md says what is tested.
 FROM python:3.12-slim-bookworm
 
-# The wheel carries everything except libibverbs and the adapters' drivers, which only RDMA needs.
+# The wheel carries everything except libibverbs, the adapters' drivers and hwloc, which only RDMA needs.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ibverbs-providers \
+    && apt-get install -y --no-install-recommends ibverbs-providers libhwloc15 \
     && rm -rf /var/lib/apt/lists/*
 
 COPY tensord-*-manylinux_*.whl /wheels/

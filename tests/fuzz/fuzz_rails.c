@@ -6,7 +6,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static void read_setup(struct bytes input)
 {
-    static const struct offer own = {2, {{.address_count = 1}, {.address_count = 2}}};
+    static const struct offer own = {2, 2, {{.address_count = 1}, {.address_count = 2}}};
     static struct setup_message message;
     static struct setup_message again;
     static struct pairing pairing;
