@@ -2,7 +2,7 @@
 PROFILES ?= connectx-ib connectx-roce broadcom
 # What CI has time for.
 STRICT_QUICK := test_strict or all_eight_rails or dead_rails or at-the-reader \
-	or exact_at_every_size or quiet_after_a_cancel or ranges_gather or at-holder-first-cable
+	or exact_at_every_size or quiet_after_a_cancel or ranges_gather
 
 $(BUILD)/libstrict.so: $(call objects,$(call sources,tests/lab/strict)) tests/lab/strict/exports.map
 	@echo "LD $@"

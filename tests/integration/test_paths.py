@@ -39,7 +39,7 @@ def assert_same_link(*daemons):
 
 @EITHER_CABLE
 @pytest.mark.parametrize("end", [0, 1], ids=["at-holder", "at-reader"])
-def test_a_transfer_outlives_its_rail_and_the_rail_returns(lab, cable, end):
+def test_a_transfer_outlives_its_rail_and_the_rail_returns(lab, cable, end, lanes_per_rail):
     ends = a, b = linked_pair(lab, SHORT_QUEUES)
     flow = Flow(a, b)
     flow.move()
@@ -52,7 +52,7 @@ def test_a_transfer_outlives_its_rail_and_the_rail_returns(lab, cable, end):
     wait_for_both_rails(a, b)
     Flow(b, a).move()
     for daemon in ends:
-        daemon.wait_for(queue_pairs=3)
+        daemon.wait_for(queue_pairs=1 + 2 * lanes_per_rail)
     assert_same_link(a, b)
 
 

@@ -111,14 +111,14 @@ def test_a_transfer_registers_only_the_parts_that_it_touches(lab):
     assert [daemon.counters()["registrations"] for daemon in (a, b)] == [2, 2]
 
 
-def test_two_rails_meet_one_that_reaches_only_one_of_them(lab):
+def test_two_rails_meet_one_that_reaches_only_one_of_them(lab, lanes_per_rail):
     a, b = start(lab, BOTH_RAILS, SECOND_RAIL)
     Flow(a, b).move()
     Flow(b, a).move()
     assert rails_of(a) == [("rxe1", "rxe1")]
     a.wait_for_log("rail rxe0 reaches no rail of the peer")
     for daemon in (a, b):
-        daemon.wait_for(queue_pairs=2)
+        daemon.wait_for(queue_pairs=1 + lanes_per_rail)
 
 
 def test_two_rails_share_one_that_reaches_both(lab):

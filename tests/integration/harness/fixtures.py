@@ -239,6 +239,12 @@ def large(transport):
 
 
 @pytest.fixture
+def lanes_per_rail(pytestconfig):
+    """The daemon's default in the lab, which is lower on Soft-RoCE than on an adapter."""
+    return 2 if pytestconfig.option.strict_adapter else 1
+
+
+@pytest.fixture
 def name():
     """A tensor name that no daemon's metadata cache has seen."""
     return f"tensor{next(serials)}"
