@@ -78,7 +78,7 @@ def main(stack: contextlib.ExitStack) -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
     first, second, third = (stack.enter_context(tensord.private_daemon()) for _ in range(3))
-    trained, serving, served = context.Queue(), context.Queue(), context.Semaphore(0)
+    serving = context.Queue()
 
     @contextlib.contextmanager
     def running(job: Callable[..., None], hosts: list[tensord.Daemon], *more: Any) -> Any:
@@ -94,6 +94,8 @@ def main(stack: contextlib.ExitStack) -> None:
     with running(serve, [third] * WORKERS, [second.address, first.address], serving):
         for hosts, steps in ([first, first, second], range(1, 5)), ([second, first], range(2, 4)):
             print(f"a trainer of {len(hosts)} ranks starts at step {steps[0]}")
+            # New ones for each trainer, since a killed process can leave a queue locked.
+            trained, served = context.Queue(), context.Semaphore(0)
             with running(train, hosts, steps, trained, served):
                 for step in steps:
                     expected = trained.get(timeout=PATIENCE)
