@@ -62,10 +62,11 @@ def test_packed_float4_in_pytorch(a, b, torch, tmp_path):
     x = raw.view(torch.float4_e2m1fn_x2)
     for step, value in enumerate([x, OnlyDLPack(x), x.T]):
         ref, expected = a.publish("x", value, step, readers=3), raw.T if step == 2 else raw
-        assert same_bytes(b.receive(ref, framework="torch"), expected)
+        assert bytes(b.receive(ref, framework="torch").data) == expected.numpy().tobytes()
         for out in b.empty(expected.shape, x.dtype), torch.empty(expected.T.shape, dtype=x.dtype).T:
             assert same_bytes(b.receive(ref, out=out), expected)
 
+    assert same_bytes(b.receive(a.publish("tree", [x]), framework="torch")[0], raw)
     for rank in range(2):
         half = tensord.Shard(x[:, 4 * rank : 4 * rank + 4], x.shape, (0, 4 * rank))
         a.publish("m", {"w": half}, rank=rank, ranks=2, run="r", keep=True, dtype=torch.bfloat16)

@@ -147,8 +147,6 @@ def _numpy_maker(dtype: int) -> Maker:
 
 def _torch_maker(dtype: int) -> Maker:
     torch = importlib.import_module("torch")
-    if dtype == FLOAT4 and has_pairs("torch"):
-        return _pairs_maker
     wanted = getattr(torch, NAMES[dtype], None)
     if wanted is None or BITS[dtype] % 8 or "qint" in NAMES[dtype] or "quint" in NAMES[dtype]:
         return _numpy_maker(dtype)
@@ -158,12 +156,6 @@ def _torch_maker(dtype: int) -> Maker:
     if dtype in _NUMPY:
         return lambda shape, buffer, offset: from_numpy(np.ndarray(shape, kind, buffer, offset))
     return lambda shape, buffer, at: from_numpy(np.ndarray(shape, kind, buffer, at)).view(wanted)
-
-
-def _pairs_maker(shape: Shape, buffer: Any, offset: int) -> Any:
-    dtype, shape = in_pairs(shape)
-    make = _raw_maker(dtype) if dtype == FLOAT4 else _maker("torch", dtype)
-    return make(shape, buffer, offset)
 
 
 def _jax_maker(dtype: int) -> Maker:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,11 +33,16 @@ class Staged(NamedTuple):
 class Plan:
     """How one publication reaches the reader. Parts without a view are new tensors."""
 
-    def __init__(self, match: Match) -> None:
-        self.match = match
+    def __init__(self, match: Match, opened: Op) -> None:
+        self.match, self._opened = match, opened
         self.parts: list[Part] = []
         self.staged: dict[object, Staged] = {}
         self.new: dict[str, tuple[int, Shape]] = {}
+
+    @functools.cached_property
+    def is_tree_or_shards(self) -> bool:
+        opened = self._opened
+        return opened.origin()[2] > 0 or (opened.is_group() and any(opened.trees()))
 
 
 class Wanted:
@@ -125,7 +131,7 @@ class Wanted:
     def plan(self, opened: Op, entries: dict[str, Entry], source_count: int = 1) -> Plan:
         """Checks the request against the sources."""
         tree, match = self._match(opened, entries)
-        plan = Plan(match)
+        plan = Plan(match, opened)
         if type(tree) is _tree.Leaf:
             indexes = self._index_of_tensor(tree, source_count)
         else:
@@ -170,7 +176,7 @@ class Wanted:
         self, plan: Plan, name: str, entry: Entry, index: Any, destination: Destination | None
     ) -> None:
         dtype, shape, _, _ = entry
-        if dtype == _dtypes.FLOAT4 and self._wants_pairs(destination):
+        if dtype == _dtypes.FLOAT4 and self._wants_pairs(plan, destination):
             dtype, shape = _dtypes.in_pairs(shape)
         if destination and destination.whole_shape is not None:
             if index is not None:
@@ -193,10 +199,11 @@ class Wanted:
             self._check(name, dtype, result, target.dtype, target.shape)
         _route(plan, name, dtype, choice, target)
 
-    def _wants_pairs(self, destination: Destination | None) -> bool:
+    def _wants_pairs(self, plan: Plan, destination: Destination | None) -> bool:
         if destination:
             return destination.targets[0].dtype == _dtypes.FLOAT4_PAIRS
-        return _dtypes.has_pairs(self._framework)
+        # Release 0.1.0 gives a RawTensor for whatever it can read, and so do we.
+        return plan.is_tree_or_shards and _dtypes.has_pairs(self._framework)
 
     def _check(self, name: str, dtype: int, shape: Shape, out_dtype: int, out_shape: Shape) -> None:
         can_cast = shape == out_shape and {dtype, out_dtype} <= _dtypes.FLOATING
