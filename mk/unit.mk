@@ -26,7 +26,9 @@ $(filter $(BUILD)/tests/unit/client/%,$(UNIT_PROGRAMS)): %: %.o $(UNIT_MAIN) \
 		$(BUILD)/tests/unit/client.a $(BUILD)/libcli.a $(BUILD)/libclient.a $(BUILD)/libcommon.a
 	@$(LINK) -o $@ $^ $(COMMON_LIBS) $(CHECK_LIBS)
 
-.PHONY: unit flows-long
+.PHONY: unit-programs unit flows-long
+unit-programs: $(UNIT_PROGRAMS)
+
 unit: $(UNIT_PROGRAMS)
 	@set -e; for program in $^; do $$program; done
 

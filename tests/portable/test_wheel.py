@@ -55,7 +55,8 @@ def installed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(installed):
-    return json.loads(run(*bare_system(installed), "tensord-run", "python", HERE / "job.py").stdout)
+    inside = bare_system(installed, "--setenv", "TENSORD_KEY", os.urandom(32).hex())
+    return json.loads(run(*inside, "tensord-run", "python", HERE / "job.py").stdout)
 
 
 def test_every_library_has_its_licence_and_two_are_left_to_the_host():
