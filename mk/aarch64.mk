@@ -26,4 +26,4 @@ test-aarch64: AARCH64_CFLAGS := -O0
 test-aarch64: all | $(AARCH64_ROOT)
 	+@$(AARCH64_MAKE) all unit-programs
 	@TENSORD_BUILD=$(abspath $(BUILD)) AARCH64_BUILD=$(abspath $(AARCH64_BUILD)) \
-		AARCH64_LIBRARIES=$(AARCH64_LIBRARIES) $(INSTALL_TESTS) tests/portable/test_aarch64.py
+		AARCH64_LIBRARIES=$(AARCH64_LIBRARIES) $(INSTALL_TESTS) $(IN_PARALLEL) tests/portable/test_aarch64.py

@@ -9,10 +9,10 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wfo
 HARDENING := -fstack-protector-strong -fstack-clash-protection
 
 FLAGS_ := -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2
-FLAGS_asan := -O1 -DTENSORD_AUDIT -fsanitize=address,undefined -fno-sanitize-recover=all \
+FLAGS_asan := -O1 -g1 -DTENSORD_AUDIT -fsanitize=address,undefined -fno-sanitize-recover=all \
 	-fno-omit-frame-pointer
-FLAGS_tsan := -O1 -DTENSORD_AUDIT -fsanitize=thread
-FLAGS_audit := -DTENSORD_AUDIT
+FLAGS_tsan := -O1 -g1 -DTENSORD_AUDIT -fsanitize=thread
+FLAGS_audit := -O1 -g1 -DTENSORD_AUDIT
 FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 ifeq ($(VARIANT),fuzz)
 CC := clang

@@ -17,7 +17,7 @@ OTHER_GOALS := $(or $(filter-out deps,$(MAKECMDGOALS)),test)
 NEEDS_TEST_TOOLS := $(filter-out all demo install deb wheel-portable aarch64,$(OTHER_GOALS))
 PACKAGES = $(BUILD_PACKAGES) $(if $(filter deb,$(OTHER_GOALS)),$(DEB_PACKAGES)) \
 	$(if $(NEEDS_TEST_TOOLS),$(DEB_PACKAGES) $(TEST_PACKAGES) $(RELEASE_PACKAGES)) \
-	$(if $(filter %aarch64 test-compatibility,$(OTHER_GOALS)),$(AARCH64_TOOLS)) \
+	$(if $(filter %aarch64 test-thorough,$(OTHER_GOALS)),$(AARCH64_TOOLS)) \
 	$(if $(filter bench%,$(OTHER_GOALS)),$(BENCH_PACKAGES))
 
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensord

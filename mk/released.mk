@@ -21,7 +21,7 @@ $(RELEASE_TREE)/built: $(RELEASE_TREE)/Makefile
 .PHONY: test-released
 test-released: all python tested-programs $(RELEASE_TREE)/built
 	@$(PYTHON) -m pytest -q -p no:cacheprovider tests/released --build=$(BUILD) \
-		--release=$(RELEASE_TREE) $(PYTEST_FLAGS)
+		--release=$(RELEASE_TREE) $(IN_PARALLEL) --dist loadfile $(PYTEST_FLAGS)
 
 # This tree's speed beside that of the release, which is built again with the usual optimisation.
 .PHONY: bench-release

@@ -1,15 +1,15 @@
-# `make check` is quick, and `make test` needs only Debian. `make test-conda` adds current releases
-# from conda-forge, and `make test-compatibility` the last release and another architecture.
+# `make check` is quick. `make test` and the longer `make test-thorough` need only Debian, and
+# `make test-conda` adds current releases from conda-forge.
 CHECK_STEPS := unit sim integration
-TEST_STEPS := all lint unit unit-asan sim-asan fuzz demo integration-asan integration-tsan \
-	integration-lab test-python test-python-asan test-python-rdma test-install
-COMPATIBILITY_STEPS := test-released test-aarch64
+TEST_STEPS := all lint unit-asan sim-asan demo integration-asan test-python integration-lab
+THOROUGH_STEPS := test-released fuzz integration-tsan test-python-asan test-python-rdma test-strict \
+	test-install test-aarch64
 CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda \
 	test-wheel-portable
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)
 
-.PHONY: check test test-conda test-compatibility unit-asan sim-asan test-install test-systemd
+.PHONY: check test test-conda test-thorough unit-asan sim-asan test-install test-systemd
 check:
 	@MAKE='$(MAKE)' mk/steps.sh $(CHECK_STEPS)
 
@@ -19,8 +19,8 @@ test:
 test-conda:
 	@MAKE='$(MAKE)' WERROR=1 mk/steps.sh $(CONDA_STEPS)
 
-test-compatibility:
-	@MAKE='$(MAKE)' WERROR=1 mk/steps.sh $(COMPATIBILITY_STEPS)
+test-thorough:
+	@MAKE='$(MAKE)' WERROR=1 mk/steps.sh $(THOROUGH_STEPS)
 
 unit-asan sim-asan: %-asan:
 	@$(MAKE) VARIANT=asan $*

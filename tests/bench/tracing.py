@@ -19,7 +19,7 @@ from harness.host import agent_host  # noqa: E402
 from programs import Tensord  # noqa: E402
 from tcp_jobs import KIB, PLAIN  # noqa: E402
 
-TRANSFERS = 50_000
+TRANSFERS = 30_000
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--without", type=lambda path: Path(path).resolve(), metavar="BUILD")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         pairs = []
