@@ -4,36 +4,44 @@
 #include "common/status.h"
 #include "common/util.h"
 
+/* X(name, help): these count microseconds, and are exported in seconds. */
+#define DURATION_LIST(X)                                                            \
+    X(publish_wait, "Time that successful receives waited for their publish.")      \
+    X(buffer_wait, "Time that they waited for a buffer, a registration or a turn.") \
+    X(wire, "Time that their content was moving.")
+
 /* X(name, help): these only grow. */
-#define COUNTER_LIST(X)                                                                          \
-    X(publishes, "Tensors published.")                                                           \
-    X(cache_hits, "Receives whose first request had the right metadata.")                        \
-    X(cache_misses, "Receives that needed a round trip for the metadata.")                       \
-    X(tensor_requests_sent, "TENSOR_REQUEST messages sent.")                                     \
-    X(re_requests_sent, "TENSOR_RE_REQUEST messages sent.")                                      \
-    X(meta_data_updates_sent, "META_DATA_UPDATE messages sent.")                                 \
-    X(error_statuses_sent, "ERROR_STATUS messages sent.")                                        \
-    X(content_writes, "Tensors whose content was handed to a transport.")                        \
-    X(rdma_sent_bytes, "Content bytes sent by RDMA.")                                            \
-    X(rdma_received_bytes, "Content bytes received by RDMA.")                                    \
-    X(tcp_sent_bytes, "Content bytes sent by TCP.")                                              \
-    X(tcp_received_bytes, "Content bytes received by TCP.")                                      \
-    X(local_bytes, "Content bytes moved within this host.")                                      \
-    X(copied_bytes, "Content bytes that the daemon itself copied or encrypted.")                 \
-    X(registrations, "Registrations of clients' memory with an RDMA device.")                    \
-    X(work_requests, "RDMA send work requests posted.")                                          \
-    X(doorbells, "Calls that posted RDMA send work requests.")                                   \
-    X(compacted_bytes, "Bytes copied out of mostly empty regions of clients that have gone.")    \
-    X(parts_requested, "Requests for one part of a tensor.")                                     \
-    X(publish_wait_microseconds, "Time that successful receives waited for their publish.")      \
-    X(buffer_wait_microseconds, "Time that they waited for a buffer, a registration or a turn.") \
-    X(wire_microseconds, "Time that their content was moving.")                                  \
-    X(upgrades, "Upgrades in place since the start.")                                            \
-    X(links_made, "Links to peers that came up.")                                                \
-    X(links_lost, "Links to peers that failed or were reset.")                                   \
-    X(paths_lost, "RDMA paths that failed while their link went on.")                            \
-    X(parts_repeated, "Parts of tensors that were asked for again after a lost path.")           \
+#define COUNTER_LIST(X)                                                                       \
+    X(publishes, "Tensors published.")                                                        \
+    X(cache_hits, "Receives whose first request had the right metadata.")                     \
+    X(cache_misses, "Receives that needed a round trip for the metadata.")                    \
+    X(tensor_requests_sent, "TENSOR_REQUEST messages sent.")                                  \
+    X(re_requests_sent, "TENSOR_RE_REQUEST messages sent.")                                   \
+    X(meta_data_updates_sent, "META_DATA_UPDATE messages sent.")                              \
+    X(error_statuses_sent, "ERROR_STATUS messages sent.")                                     \
+    X(content_writes, "Tensors whose content was handed to a transport.")                     \
+    X(rdma_sent_bytes, "Content bytes sent by RDMA.")                                         \
+    X(rdma_received_bytes, "Content bytes received by RDMA.")                                 \
+    X(tcp_sent_bytes, "Content bytes sent by TCP.")                                           \
+    X(tcp_received_bytes, "Content bytes received by TCP.")                                   \
+    X(local_bytes, "Content bytes moved within this host.")                                   \
+    X(copied_bytes, "Content bytes that the daemon itself copied or encrypted.")              \
+    X(registrations, "Registrations of clients' memory with an RDMA device.")                 \
+    X(work_requests, "RDMA send work requests posted.")                                       \
+    X(doorbells, "Calls that posted RDMA send work requests.")                                \
+    X(compacted_bytes, "Bytes copied out of mostly empty regions of clients that have gone.") \
+    X(parts_requested, "Requests for one part of a tensor.")                                  \
+    X(upgrades, "Upgrades in place since the start.")                                         \
+    X(links_made, "Links to peers that came up.")                                             \
+    X(links_lost, "Links to peers that failed or were reset.")                                \
+    X(paths_lost, "RDMA paths that failed while their link went on.")                         \
+    X(parts_repeated, "Parts of tensors that were asked for again after a lost path.")        \
     X(refused_connections, "Connections from peers that were refused.")
+
+/* COUNTER_LIST and the durations, as `struct counters` names them. */
+#define GROWING_LIST(X) \
+    COUNTER_LIST(X)     \
+    X(publish_wait_microseconds, ) X(buffer_wait_microseconds, ) X(wire_microseconds, )
 
 /* X(name, help): these say how things stand. */
 #define GAUGE_LIST(X)                                                                   \
@@ -58,7 +66,7 @@
 
 struct counters {
 #define X(name, help) uint64_t name;
-    COUNTER_LIST(X)
+    GROWING_LIST(X)
     GAUGE_LIST(X)
 #undef X
     uint64_t transfers[STATUS_COUNT];  /* receives, by how they ended */

@@ -10,7 +10,7 @@ static json_t *describe_counters(const struct counters *counters)
 {
     json_t *object = json_object();
 #define X(name, help) json_object_set_new(object, #name, json_integer((json_int_t)counters->name));
-    COUNTER_LIST(X)
+    GROWING_LIST(X)
     GAUGE_LIST(X)
 #undef X
     return object;

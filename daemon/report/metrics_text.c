@@ -215,6 +215,12 @@ void metrics_print(FILE *stream, const struct context *context, const json_t *st
 #define X(name, help) print_plain(stream, #name, "gauge", help, context->counters.name);
     GAUGE_LIST(X)
 #undef X
+#define X(name, help)                                          \
+    describe(stream, #name "_seconds_total", "counter", help); \
+    fprintf(stream, PREFIX #name "_seconds_total %.6f\n",      \
+            (double)context->counters.name##_microseconds / 1e6);
+    DURATION_LIST(X)
+#undef X
     print_times(stream, &context->counters, status);
     print_settings(stream, context, status);
     print_limits(stream, json_object_get(status, "limits"));

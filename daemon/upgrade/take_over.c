@@ -92,7 +92,7 @@ static void restore_counters(struct counters *counters, const Pb__SavedProcess *
 #define X(counter, help)                                 \
     if (strcmp(saved->counters[i]->name, #counter) == 0) \
         counters->counter = saved->counters[i]->value;
-        COUNTER_LIST(X)
+        GROWING_LIST(X)
 #undef X
     }
     for (size_t i = 0; i < MIN(saved->n_transfers, ARRAY_SIZE(counters->transfers)); i++)

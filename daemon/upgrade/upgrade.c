@@ -27,7 +27,7 @@ static bool put_process(const struct upgrade *upgrade, struct state_file *file,
     Pb__SavedCounter values[] = {
 #define X(counter, help) \
     {PROTOBUF_C_MESSAGE_INIT(&pb__saved_counter__descriptor), #counter, counters.counter},
-        COUNTER_LIST(X)
+        GROWING_LIST(X)
 #undef X
     };
     Pb__SavedCounter *pointers[ARRAY_SIZE(values)];

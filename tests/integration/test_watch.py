@@ -85,7 +85,7 @@ def test_a_peers_listing_comes_in_pages(pair, name):
     assert steps == list(range(600))
     with fails("INVALID_ARGUMENT", "next"):
         reader.query("list", "nonsense", peer=a.address)
-    with fails("INVALID_ARGUMENT", "takes a peer"):
+    with fails("INVALID_ARGUMENT", "take a peer"):
         reader.query("status", peer=a.address)
 
 

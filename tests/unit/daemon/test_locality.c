@@ -120,7 +120,7 @@ START_TEST(adapters_are_near_the_nodes_of_their_socket)
     struct locality *locality = load_file();
     ck_assert_msg(locality, "%s", error.message);
     for (int i = 0; i < ADAPTERS; i++) {
-        char name[16];
+        char name[32];
         snprintf(name, sizeof(name), "mlx5_%d", i);
         ck_assert_uint_eq(locality_nodes_near(locality, name), host->near[i]);
     }
