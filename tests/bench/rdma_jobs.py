@@ -15,7 +15,9 @@ UCX_IN_THE_LAB = {
 
 
 def jobs(hosts, stack, is_emulated):
-    tensord = stack.enter_context(Tensord(hosts, RDMA))
+    # perftest and UCX use one device, and a second emulated one only shares the same cores.
+    one_device = {"rdma.device": "rxe0"} if is_emulated else {}
+    tensord = stack.enter_context(Tensord(hosts, RDMA | one_device))
     tensord.reader.ctl("ping", tensord.source.address, "--timeout", 60)
     rail = next(peer["rails"][0] for peer in tensord.reader.status()["peers"] if peer["rails"])
     env = {"UCX_NET_DEVICES": f"{rail['device']}:{rail['port']}"}
