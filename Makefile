@@ -3,6 +3,7 @@ VERSION := 0.2.0
 VARIANT ?=
 BUILD ?= build$(if $(VARIANT),/$(VARIANT))
 PYTHON ?= /usr/bin/python3
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensord
 
 .PHONY: all clean
 all: $(BUILD)/tensord $(BUILD)/tensorctl $(BUILD)/libtensord.so

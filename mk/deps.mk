@@ -20,7 +20,6 @@ PACKAGES = $(BUILD_PACKAGES) $(if $(filter deb,$(OTHER_GOALS)),$(DEB_PACKAGES)) 
 	$(if $(filter %aarch64 test-thorough,$(OTHER_GOALS)),$(AARCH64_TOOLS)) \
 	$(if $(filter bench%,$(OTHER_GOALS)),$(BENCH_PACKAGES))
 
-CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tensord
 export PROMTOOL ?= $(or $(shell command -v promtool),$(CACHE)/promtool)
 
 .PHONY: deps install-packages

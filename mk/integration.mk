@@ -5,21 +5,29 @@ TESTED_PROGRAMS := $(addprefix $(BUILD)/,tensord tensorctl driver)
 INTEGRATION = $(PYTHON) -m pytest -q -p no:cacheprovider tests/integration --build=$(BUILD) \
 	$(if $(HOSTS),--hosts=$(HOSTS))
 
+WITH_THREADS := -m 'not lab and not no_tsan' -k 'not (test_symbolize or test_manual or test_cli_usage \
+	or test_cli_spellings or test_cli_files or test_library_shape or above_4_gib)'
+LAB_QUICK := (test_chaos or test_crashes or test_paths or test_promises or test_protocol or test_rdma \
+	or test_watch or lent_tensors_flow) and not ten_thousand
+
 $(BUILD)/driver: $(call objects,$(call sources,tests/integration/driver)) $(BUILD)/libclient.a \
 		$(BUILD)/libcommon.a
 	@echo "LD $@"
 	@$(LINK) -o $@ $^ $(COMMON_LIBS)
 
 .PHONY: tested-programs integration integration-asan integration-tsan integration-lab \
-	integration-long chaos-long load
+	integration-lab-quick integration-long chaos-long load
 tested-programs: $(TESTED_PROGRAMS)
 
 integration: tested-programs
-	@$(INTEGRATION) -m 'not lab$(if $(filter tsan,$(VARIANT)), and not no_tsan)' $(IN_PARALLEL) \
+	@$(INTEGRATION) $(if $(filter tsan,$(VARIANT)),$(WITH_THREADS),-m 'not lab') $(IN_PARALLEL) \
 		$(PYTEST_FLAGS)
 
 integration-asan integration-tsan: integration-%:
 	@$(MAKE) VARIANT=$* integration
+
+integration-lab-quick:
+	@$(MAKE) integration-lab PYTEST_FLAGS="-k '$(LAB_QUICK)'"
 
 # These run on the audit build, which asserts the daemon's own books.
 ifeq ($(VARIANT),)

@@ -18,10 +18,13 @@ $(RELEASE_TREE)/built: $(RELEASE_TREE)/Makefile
 		make -C $(@D) CFLAGS=-O1 all python build/driver >$@.log 2>&1 || { tail -n 40 $@.log; exit 1; }
 	@mv $@.log $@
 
+RELEASED_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider tests/released --build=$(BUILD) \
+	--release=$(RELEASE_TREE)
+
 .PHONY: test-released
 test-released: all python tested-programs $(RELEASE_TREE)/built
-	@$(PYTHON) -m pytest -q -p no:cacheprovider tests/released --build=$(BUILD) \
-		--release=$(RELEASE_TREE) $(IN_PARALLEL) --dist loadfile $(PYTEST_FLAGS)
+	@$(RELEASED_TESTS) -m 'not lab' $(IN_PARALLEL)
+	@$(RELEASED_TESTS) -m lab
 
 # This tree's speed beside that of the release, which is built again with the usual optimisation.
 .PHONY: bench-release
