@@ -135,7 +135,16 @@ static char *list(struct rendezvous *rv, const struct tensor_key *prefix, struct
     return NULL;
 }
 
+static struct bytes ask(void *host, struct account *account, struct bytes question,
+                        struct error *error)
+{
+    (void)host;
+    struct tensor_key own = {.space = account->name};
+    return bytes_of_string(list(NULL, &own, question, error));
+}
+
 static const struct rendezvous_io io = {
+    .ask = ask,
     .list = list,
     .now = read_clock,
     .wake_at = wake_at,

@@ -85,6 +85,11 @@ static void check_answer(const struct read *read, const struct outcome *outcome)
 {
     if (world.has_liars)
         return;
+    if (read->options.mode == MODE_ASK) {
+        REQUIRE(bytes_equal(outcome->user_data, bytes_of_string(read->caller->caller.user)),
+                "a user learns only of itself");
+        return;
+    }
     if (read->options.mode == MODE_LIST) {
         const char *space = read->key.is_shared ? "shared" : read->caller->caller.user;
         REQUIRE(bytes_equal(outcome->user_data, bytes_of_string(space)),

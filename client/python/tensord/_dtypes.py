@@ -208,6 +208,10 @@ def wrap_result(framework: str, op: _native.Op) -> Any:
     buffer, base = op.memory()
     if not op.is_group():
         return wrap(framework, entry, buffer, base)
-    tensors = {name: wrap(framework, each, buffer, base) for name, each in op.contents().items()}
-    trees = op.trees()
+    entries, trees = op.contents(), op.trees()
+    if trees and has_pairs(framework):
+        for name, (dtype, shape, size, offset) in entries.items():
+            if dtype == FLOAT4:
+                entries[name] = *in_pairs(shape), size, offset
+    tensors = {name: wrap(framework, each, buffer, base) for name, each in entries.items()}
     return _tree.fill(_tree.of_group(trees, tensors), tensors) if trees else tensors
