@@ -20,10 +20,14 @@ $(AARCH64_ROOT):
 aarch64: | $(AARCH64_ROOT)
 	+@$(AARCH64_MAKE) all
 
+# The others start daemons by the hundred, which takes the emulator seconds each.
+AARCH64_TESTS ?= not (test_library_ or test_crowd) or test_library_parts
+
 # Optimisation would make the build much longer than the tests.
 test-aarch64: AARCH64_BUILD := $(BUILD)/aarch64-tests
 test-aarch64: AARCH64_CFLAGS := -O0
 test-aarch64: all | $(AARCH64_ROOT)
 	+@$(AARCH64_MAKE) all unit-programs
 	@TENSORD_BUILD=$(abspath $(BUILD)) AARCH64_BUILD=$(abspath $(AARCH64_BUILD)) \
-		AARCH64_LIBRARIES=$(AARCH64_LIBRARIES) $(INSTALL_TESTS) $(IN_PARALLEL) tests/portable/test_aarch64.py
+		AARCH64_LIBRARIES=$(AARCH64_LIBRARIES) $(INSTALL_TESTS) $(IN_PARALLEL) \
+		-k '$(AARCH64_TESTS)' tests/portable/test_aarch64.py
