@@ -17,7 +17,7 @@ AARCH64_MAKE = $(MAKE) BUILD=$(AARCH64_BUILD) CC=aarch64-linux-gnu-gcc AR=aarch6
 $(AARCH64_ROOT):
 	@mk/portable/fetch_debian.sh $@ bookworm arm64 $(AARCH64_PACKAGES)
 
-# Only for the modules of iconv, which the cross compiler's libc lacks.
+# Programs run on Debian's own libc, since the cross compiler's lacks the modules of iconv.
 $(AARCH64_ROOT)-libc:
 	@mk/portable/fetch_debian.sh $@ bookworm arm64 libc6
 
@@ -25,8 +25,8 @@ $(AARCH64_ROOT)-libc:
 aarch64: | $(AARCH64_ROOT)
 	+@$(AARCH64_MAKE) all
 
-# The others start daemons by the hundred, which takes the emulator seconds each.
-AARCH64_TESTS ?= not (test_library_ or test_crowd) or test_library_parts
+# The others start many daemons or TLS links, which takes the emulator seconds each.
+AARCH64_TESTS ?= not (test_library_ or test_files_api or test_channels or test_crowd) or test_library_parts
 
 # Optimisation would make the build much longer than the tests.
 test-aarch64: AARCH64_BUILD := $(BUILD)/aarch64-tests
@@ -34,6 +34,6 @@ test-aarch64: AARCH64_CFLAGS := -O0
 test-aarch64: all | $(AARCH64_ROOT) $(AARCH64_ROOT)-libc
 	+@$(AARCH64_MAKE) all unit-programs
 	@TENSORD_BUILD=$(abspath $(BUILD)) AARCH64_BUILD=$(abspath $(AARCH64_BUILD)) \
-		AARCH64_GCONV=$(AARCH64_ROOT)-libc/usr/lib/aarch64-linux-gnu/gconv \
+		AARCH64_LIBC=$(AARCH64_ROOT)-libc \
 		AARCH64_LIBRARIES=$(AARCH64_LIBRARIES) $(INSTALL_TESTS) $(IN_PARALLEL) \
 		-k '$(AARCH64_TESTS)' tests/portable/test_aarch64.py

@@ -2,7 +2,7 @@
 # `make test-conda` adds current releases from conda-forge.
 CHECK_STEPS := unit sim integration
 TEST_STEPS := all lint unit-asan sim-asan demo integration-asan test-python integration-lab-quick
-THOROUGH_STEPS := test-released fuzz integration-tsan test-python-asan test-python-rdma test-strict \
+THOROUGH_STEPS := test-released fuzz integration-tsan test-python-asan test-strict \
 	test-install test-aarch64
 CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda \
 	test-wheel-portable

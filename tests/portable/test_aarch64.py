@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 NATIVE, ARM = Path(os.environ["TENSORD_BUILD"]), Path(os.environ["AARCH64_BUILD"])
-LIBRARIES = os.environ["AARCH64_LIBRARIES"] + ":/usr/aarch64-linux-gnu/lib"
-QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={LIBRARIES}"]
-QEMU += ["-E", f"GCONV_PATH={os.environ['AARCH64_GCONV']}"]
+LIBC = os.environ["AARCH64_LIBC"]
+LIBRARIES = (
+    f"{LIBC}/lib/aarch64-linux-gnu:{os.environ['AARCH64_LIBRARIES']}:/usr/aarch64-linux-gnu/lib"
+)
+QEMU = ["qemu-aarch64", "-L", LIBC, "-E", f"LD_LIBRARY_PATH={LIBRARIES}"]
 UNIT = Path(__file__).resolve().parents[1] / "unit"
 PROGRAMS = sorted(f"{path.parent.name}/{path.stem}" for path in UNIT.glob("*/test_*.c"))
 
