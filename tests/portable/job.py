@@ -10,7 +10,8 @@ import tensord
 sent = np.arange(1 << 20, dtype="f4")
 with tensord.connect() as writer, tensord.private_daemon() as other, other.connect() as reader:
     writer.publish("activations", sent)
-    assert (reader.receive(writer.address, "activations") == sent).all()
+    port = writer.address.rpartition(":")[2]  # nothing resolves this host's name here
+    assert (reader.receive(f"127.0.0.1:{port}", "activations") == sent).all()
     status = subprocess.check_output(["tensorctl", "--socket", other.socket, "status", "--json"])
     mappings = Path(f"/proc/{other.pid}/maps").read_text().split()
 libraries = sorted({word for word in mappings if ".so" in word})
