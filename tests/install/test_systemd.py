@@ -108,7 +108,7 @@ def test_a_reload_takes_a_new_key_that_a_restart_of_the_other_host_proves(guests
 def test_a_key_that_others_can_write_fails_doctor_reload_and_start(guests):
     guest = guests[0]
     guest.run(f"chmod 666 {KEY}")
-    assert "chmod 600" in as_nobody(guest, "doctor", check=False).stdout
+    assert "(mode 0666)" in as_nobody(guest, "doctor", check=False).stdout
     for action in "reload", "restart":
         assert guest.run(f"systemctl {action} tensord", check=False).returncode != 0
     guest.run(f"chmod 600 {KEY}; systemctl reset-failed tensord; systemctl restart tensord")
