@@ -39,10 +39,14 @@ static void shorten(Pb__StackFrame *frame, size_t limit, struct arena *arena)
 {
     struct bytes line = bytes_from_proto(frame->source);
     uint8_t *room = arena_allocate(arena, limit);
-    size_t start = room ? append(room, 0, between(line, 0, frame->start), limit / 3) : 0;
-    size_t end = room ? append(room, start, between(line, frame->start, frame->end), limit / 3) : 0;
-    frame->source.len =
-        room ? append(room, end, between(line, frame->end, line.size), limit / 3) : 0;
+    size_t start = 0;
+    size_t end = 0;
+    frame->source.len = 0;
+    if (room) {
+        start = append(room, 0, between(line, 0, frame->start), limit / 3);
+        end = append(room, start, between(line, frame->start, frame->end), limit / 3);
+        frame->source.len = append(room, end, between(line, frame->end, line.size), limit / 3);
+    }
     frame->source.data = room;
     frame->start = (uint32_t)start;
     frame->end = (uint32_t)end;

@@ -99,6 +99,7 @@ def in_elements(dtype: int, sizes: Shape) -> Shape:
     return (*sizes[:-1], 2 * sizes[-1]) if dtype == FLOAT4_PAIRS and sizes else sizes
 
 
+@functools.cache
 def has_pairs(framework: str) -> bool:
     return framework == "torch" and hasattr(importlib.import_module("torch"), NAMES[FLOAT4_PAIRS])
 
