@@ -133,23 +133,39 @@ static json_t *module_path_json(const struct debug_table *table, const struct ta
     return json;
 }
 
-static void add_frame(void *argument, struct place place)
+static void keep_place(void *kept, struct place place)
 {
-    json_t **frames = argument;
-    json_t *item = json_pack(
-        "{so sI so so}", "file", json_of_bytes(place.file), "line", (json_int_t)place_line(&place),
-        "function", json_of_bytes(place.function), "text", json_of_bytes(range_text(place.site)));
-    if (json_array_append_new(*frames, item) < 0) {
-        json_decref(*frames);
-        *frames = NULL;
-    }
+    *(struct place *)kept = place;
 }
 
-/* Those of a failure report. */
+/* Tracing records the calls of modules alone, so only its Python stack knows of a function that a
+ * module calls. The model's own forward keeps PyTorch's name for it. */
+static struct bytes function_of(const struct frame_walk *frame)
+{
+    if (frame->call)
+        return frame->function;
+    struct place innermost = {0};
+    places_visit(frame->entry, keep_place, &innermost);
+    bool is_traced = innermost.function.size && !innermost.site;
+    bool is_the_models =
+        !frame->entry->calls && bytes_equal(innermost.function, bytes_of_string("forward"));
+    return is_traced && !is_the_models ? innermost.function : frame->function;
+}
+
 static json_t *frames_json(const struct table_entry *entry)
 {
     json_t *frames = json_array();
-    places_visit(entry, add_frame, (void *)&frames);
+    struct frame_walk frame = frame_walk_start(entry);
+    do {
+        json_t *item = json_pack("{so sI so so}", "file", json_of_bytes(range_file(frame.site)),
+                                 "line", (json_int_t)range_line(frame.site), "function",
+                                 json_of_bytes(function_of(&frame)), "text",
+                                 json_of_bytes(range_text(frame.site)));
+        if (json_array_append_new(frames, item) < 0) {
+            json_decref(frames);
+            return NULL;
+        }
+    } while (frame_walk_next(&frame));
     return frames;
 }
 

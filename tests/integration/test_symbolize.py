@@ -87,7 +87,10 @@ def test_an_operation_leads_to_its_line(symbolize, kind):
     assert [stack["handle"] for stack in stacks_in(symbolize, archive)] == handles
     [stack] = stacks_in(symbolize, archive, handle_of(archive, "aten::matmul"))
     assert stack["module_path"] == "top(Model).block(Block).attn(Attention)"
-    assert (stack["frames"][-1]["file"], stack["frames"][-1]["line"]) == (str(MODELS), CULPRIT_LINE)
+    last = stack["frames"][-1]
+    assert (last["file"], last["line"], last["function"]) == (str(MODELS), CULPRIT_LINE, "project")
+    assert len(stack["frames"]) == stack["hierarchy"].count(")::")
+    assert stack["frames"][0]["function"] == "<unknown>"
 
 
 def test_pytorch_and_we_print_the_same_for_its_records_and_ours(symbolize, build, tmp_path):
@@ -167,7 +170,7 @@ def test_control_characters_do_not_reach_the_terminal(symbolize, build):
     archive = zipped(written(build, [{"handle": 0, "op": evil, "frames": [frame]}]))
     for flags in [], ["--json"]:
         assert symbolize(archive, *flags).replace("\n", "").isprintable()
-    assert stacks_in(symbolize, archive)[0]["frames"][0]["text"] == evil
+    assert stacks_in(symbolize, archive)[0]["frames"][1]["text"] == evil
 
 
 def chain(depth, tag):
