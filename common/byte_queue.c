@@ -1,12 +1,49 @@
 #include "common/byte_queue.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #define CAPACITY_MIN 256
 #define CAPACITY_KEPT MIB
 
+/* A queue of this size or more is a mapping of a multiple of it. It grows at its end and is given
+ * back at its front, so no step costs in proportion to a backlog. */
+#define SEGMENT (2 * MIB)
+
+bool byte_queue_is_large(const struct byte_queue *queue)
+{
+    return queue->capacity >= SEGMENT;
+}
+
+static void unmap_front(struct byte_queue *queue)
+{
+    size_t size = queue->start / SEGMENT * SEGMENT;
+    if (size == 0 || munmap(queue->data, size) < 0)
+        return;
+    *queue = (struct byte_queue){queue->data + size, queue->start - size, queue->end - size,
+                                 queue->capacity - size};
+}
+
+static uint8_t *enlarged(struct byte_queue *queue, size_t capacity)
+{
+    if (capacity < SEGMENT)
+        return realloc(queue->data, capacity);
+    bool was_large = byte_queue_is_large(queue);
+    uint8_t *data = was_large ? mremap(queue->data, queue->capacity, capacity, MREMAP_MAYMOVE)
+                              : mmap(NULL, capacity, PROT_READ | PROT_WRITE,
+                                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED)
+        return NULL;
+    if (!was_large && queue->data) {
+        memcpy(data, queue->data, queue->end);
+        free(queue->data);
+    }
+    return data;
+}
+
 static bool make_room(struct byte_queue *queue, size_t size)
 {
+    unmap_front(queue);
     /* Moving only when the gap is as large as the rest keeps the cost linear. */
     size_t used = byte_queue_size(queue);
     if (queue->start && queue->start >= used) {
@@ -19,7 +56,9 @@ static bool make_room(struct byte_queue *queue, size_t size)
     if (size > SIZE_MAX / 2 - queue->end)
         return false;
     size_t capacity = MAX(MAX(queue->capacity * 2, queue->end + size), CAPACITY_MIN);
-    uint8_t *data = realloc(queue->data, capacity);
+    if (capacity >= SEGMENT)
+        capacity = roundup(capacity, SEGMENT);
+    uint8_t *data = enlarged(queue, capacity);
     if (!data)
         return false;
     queue->data = data;
@@ -78,12 +117,16 @@ void byte_queue_consume(struct byte_queue *queue, size_t size)
 
 void byte_queue_trim(struct byte_queue *queue, size_t kept_capacity)
 {
+    unmap_front(queue);
     if (byte_queue_size(queue) == 0 && queue->capacity > kept_capacity)
         byte_queue_release(queue);
 }
 
 void byte_queue_release(struct byte_queue *queue)
 {
-    free(queue->data);
+    if (byte_queue_is_large(queue))
+        munmap(queue->data, queue->capacity);
+    else
+        free(queue->data);
     *queue = (struct byte_queue){0};
 }

@@ -154,30 +154,49 @@ void workers_submit(struct workers *workers, enum job_queue which, struct job *j
         add_thread(queue);
 }
 
-struct closing {
+struct disposal {
     struct job job;
-    int fd;
+    int fd; /* or -1 */
+    struct byte_queue queue;
 };
 
-static void run_close(struct job *job)
+static void run_disposal(struct job *job)
 {
-    close(CONTAINER_OF(job, struct closing, job)->fd);
+    struct disposal *disposal = CONTAINER_OF(job, struct disposal, job);
+    if (disposal->fd >= 0)
+        close(disposal->fd);
+    byte_queue_release(&disposal->queue);
 }
 
-static void finish_close(struct job *job)
+static void finish_disposal(struct job *job)
 {
-    free(CONTAINER_OF(job, struct closing, job));
+    free(CONTAINER_OF(job, struct disposal, job));
+}
+
+static void dispose(struct workers *workers, enum job_queue which, struct disposal disposal)
+{
+    struct disposal *copy = malloc(sizeof(*copy));
+    if (!copy) {
+        run_disposal(&disposal.job);
+        return;
+    }
+    *copy = disposal;
+    copy->job = (struct job){.run = run_disposal, .finish = finish_disposal};
+    workers_submit(workers, which, &copy->job);
 }
 
 void workers_close(struct workers *workers, int fd)
 {
-    struct closing *closing = malloc(sizeof(*closing));
-    if (!closing) {
-        close(fd);
-        return;
-    }
-    *closing = (struct closing){{.run = run_close, .finish = finish_close}, fd};
-    workers_submit(workers, QUEUE_CLIENT, &closing->job);
+    dispose(workers, QUEUE_CLIENT, (struct disposal){.fd = fd});
+}
+
+void workers_release(struct workers *workers, struct byte_queue *queue)
+{
+    if (byte_queue_is_large(queue))
+        dispose(workers, QUEUE_MEMORY, (struct disposal){.fd = -1, .queue = *queue});
+    else
+        byte_queue_release(queue);
+    *queue = (struct byte_queue){0};
 }
 
 bool workers_are_idle(const struct workers *workers)

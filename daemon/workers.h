@@ -1,6 +1,7 @@
 /* Threads for whatever can take milliseconds, so that the loop never does. */
 #pragma once
 
+#include "common/byte_queue.h"
 #include "common/error.h"
 
 #include <sys/queue.h>
@@ -41,6 +42,9 @@ void workers_submit(struct workers *workers, enum job_queue which, struct job *j
 /* Closes a descriptor that a client passed. That can block: it may be a lingering socket, a file on
  * a dead server, or the last hold on gigabytes. Loop thread only. */
 void workers_close(struct workers *workers, int fd);
+
+/* byte_queue_release, for a queue that may hold a backlog. Loop thread only. */
+void workers_release(struct workers *workers, struct byte_queue *queue);
 
 /* True when every job has finished. */
 bool workers_are_idle(const struct workers *workers);

@@ -212,11 +212,11 @@ enum stream_flush stream_flush(struct client_stream *stream, int attachment)
             return give_up_or_wait(stream, errno);
         attachment = -1;
         byte_queue_pop(output, (size_t)sent);
+        byte_queue_trim(output, KEPT_CAPACITY);
         stream->written += (size_t)sent;
         stream->descriptors_unread += count;
         drop_departing(stream, count);
     }
-    byte_queue_trim(output, KEPT_CAPACITY);
     stream_recount(stream);
     return FLUSH_DONE;
 }
@@ -226,7 +226,7 @@ void stream_stop_writing(struct client_stream *stream)
     stream->is_deaf = true;
     drop_departing(stream, SIZE_MAX);
     byte_queue_release(&stream->departing);
-    byte_queue_release(&stream->output);
+    workers_release(stream->context->workers, &stream->output);
     stream_recount(stream);
 }
 

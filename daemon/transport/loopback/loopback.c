@@ -191,8 +191,8 @@ static void destroy(struct loopback *loopback)
 {
     large_writes_release(&loopback->large_writes);
     struct channel channel = loopback->channel;
-    byte_queue_release(&loopback->messages);
-    byte_queue_release(&loopback->delivering);
+    workers_release(loopback->context->workers, &loopback->messages);
+    workers_release(loopback->context->workers, &loopback->delivering);
     event_free(loopback->turn);
     free(loopback);
     channel.events->closed(channel.owner);

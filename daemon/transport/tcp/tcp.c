@@ -45,7 +45,7 @@ static void release(struct tcp_channel *tcp)
             event_free(events[i]);
     }
     tcp_socket_free(tcp->socket);
-    byte_queue_release(&tcp->output);
+    workers_release(tcp->context->workers, &tcp->output);
     large_writes_release(&tcp->large_writes);
     free(tcp);
 }

@@ -146,9 +146,9 @@ bool messages_stage(struct rdma_channel *channel)
            stage_from(channel, &messages->owners, 0);
 }
 
-void messages_release(struct messages *messages)
+void messages_release(struct messages *messages, struct workers *workers)
 {
-    byte_queue_release(&messages->owners.kept);
+    workers_release(workers, &messages->owners.kept);
     byte_queue_release(&messages->setup.kept);
     byte_queue_release(&messages->setup_input);
 }

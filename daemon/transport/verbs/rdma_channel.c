@@ -78,7 +78,7 @@ static void channel_free(struct rdma_channel *channel)
         if (channel->devices[i])
             device_unref(channel->devices[i]);
     setup_free(channel->setup);
-    messages_release(&channel->messages);
+    messages_release(&channel->messages, channel->context->workers);
     free(channel);
 }
 

@@ -128,7 +128,7 @@ void channel_on_messages(struct rdma_channel *channel, struct bytes write);
 void messages_choose_lane(struct rdma_channel *channel);
 /* Stages one write, if there is one and there is room for it. */
 bool messages_stage(struct rdma_channel *channel);
-void messages_release(struct messages *messages);
+void messages_release(struct messages *messages, struct workers *workers);
 
 /* offer.c */
 

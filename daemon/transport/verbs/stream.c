@@ -13,7 +13,9 @@ struct bytes stream_unsent(const struct stream *stream)
 static void shrink(struct byte_queue *queue)
 {
     struct byte_queue smaller = {0};
-    if (queue->capacity > MAX(CAPACITY_KEPT, 8 * byte_queue_size(queue)) &&
+    size_t size = byte_queue_size(queue);
+    byte_queue_trim(queue, SIZE_MAX);
+    if (size < CAPACITY_KEPT && queue->capacity > MAX(CAPACITY_KEPT, 8 * size) &&
         byte_queue_append(&smaller, byte_queue_peek(queue))) {
         byte_queue_release(queue);
         *queue = smaller;

@@ -51,6 +51,26 @@ START_TEST(a_header_tells_the_size_before_the_body_comes)
 }
 END_TEST
 
+START_TEST(a_backlog_keeps_its_bytes_and_gives_back_what_has_left)
+{
+    struct byte_queue queue = {0};
+    uint8_t expected[100000];
+    unsigned added = 0, taken = 0;
+    for (unsigned backlog = 200; backlog; backlog /= 3) {
+        for (; added - taken < 2 * backlog; added++)
+            memset(byte_queue_extend(&queue, sizeof(expected)), (int)added, sizeof(expected));
+        for (; added - taken > backlog / 3; taken++) {
+            memset(expected, (int)taken, sizeof(expected));
+            ck_assert(bytes_equal(byte_queue_pop(&queue, sizeof(expected)),
+                                  (struct bytes){expected, sizeof(expected)}));
+            byte_queue_trim(&queue, 0);
+            ck_assert_uint_lt(queue.start, 2 * MIB);
+        }
+    }
+    ck_assert_uint_eq(queue.capacity, 0);
+}
+END_TEST
+
 START_TEST(a_large_mapping_starts_at_a_huge_page)
 {
     size_t size = HUGE_PAGE_SIZE + 1;
@@ -69,5 +89,6 @@ void add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, frames_come_out_whole_however_the_bytes_are_cut, 1, 12);
     tcase_add_test(tests, a_header_tells_the_size_before_the_body_comes);
+    tcase_add_test(tests, a_backlog_keeps_its_bytes_and_gives_back_what_has_left);
     tcase_add_test(tests, a_large_mapping_starts_at_a_huge_page);
 }
