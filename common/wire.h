@@ -26,6 +26,7 @@ enum wire_type {
     WIRE_PONG,
     WIRE_INQUIRY,
     WIRE_HINT,
+    WIRE_TCP_PATH,
 };
 
 /* As Mode in proto/tensor.proto. */

@@ -24,6 +24,7 @@ static const char *const type_names[] = {
     [WIRE_PONG] = "PONG",
     [WIRE_INQUIRY] = "INQUIRY",
     [WIRE_HINT] = "HINT",
+    [WIRE_TCP_PATH] = "TCP_PATH",
 };
 
 const char *wire_type_name(enum wire_type type)

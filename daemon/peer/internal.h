@@ -10,7 +10,7 @@
 #include "daemon/peer/dial.h"
 #include "daemon/peer/hello.h"
 #include "daemon/peer/peers.h"
-#include "daemon/transport/content.h"
+#include "daemon/transport/tcp/path.h"
 #include "daemon/transport/verbs/rdma.h"
 
 #include <bsd/sys/queue.h>
@@ -113,13 +113,6 @@ struct lane_dial {
     unsigned lane;
 };
 
-struct tcp_path {
-    struct channel *channel;       /* NULL until it is connected */
-    struct outbound_queue waiting; /* for that */
-    int64_t deadline;
-    struct event *review;
-};
-
 /* Why a link ends. It is what the Goodbye says. */
 struct ending {
     Pb__Goodbye__Reason reason;
@@ -139,7 +132,8 @@ struct link {
     struct event *timer; /* a deadline, the keep-alives' tick, or the last step of closing */
     struct control_connection *control; /* NULL for the local link, and once closing */
     struct channel *channel;
-    struct tcp_path tcp_path;
+    struct channel *tcp_path; /* of an RDMA link that may fall back */
+    unsigned closing_channels;
     bool is_dialler;
 
     /* Setting up. */
@@ -304,31 +298,28 @@ void link_stop_awaiting_survey(struct link *link);
 
 void link_on_channel_failed(void *owner, const struct error *error);
 
-/* link_lanes.c */
+/* link_joins.c */
 
-void link_dial_ordered_lane(struct link *link);
+void link_dial_lane(void *owner, unsigned lane);
 void link_take_early_lane(struct link *link);
 void link_wants_bulk_lanes(void *owner);
-void link_wants_tcp_path(struct link *link);
-void link_cancel_lanes(struct link *link);
+void link_cancel_lanes(void *owner);
 
 /* It takes the connection on success. */
 bool link_on_join(struct peers *peers, struct control_connection *connection,
                   const Pb__Control *opening, struct error *error);
 
-/* link_tcp_path.c */
+/* link_fallback.c */
 
-bool link_may_have_tcp_path(const struct link *link);
+/* Gives an RDMA link a TCP path, if both ends allow one. */
+void link_add_tcp_path(struct link *link);
 
 /* As in channel_ops, on whichever of the link's channels can take the write. */
 bool link_write(struct link *link, struct outbound *outbound, struct error *error);
-void link_stop_write(struct link *link, struct outbound *outbound);
 
 /* After RDMA has failed to expose or to write. False if TCP is no remedy for that. */
 bool link_expose_by_tcp(struct link *link, struct inbound *inbound, const struct error *why);
 bool link_rewrite_by_tcp(struct link *link, struct outbound *outbound, struct error *error);
-
-void link_review_tcp_path(evutil_socket_t fd, short what, void *argument);
 
 /* link_traffic.c */
 
@@ -366,6 +357,6 @@ void probes_on_pong(struct peer *peer, uint64_t number);
 void probes_on_route_failed(struct route *route, const struct error *why);
 void probes_stop(struct peers *peers);
 
-/* doctor.c */
+/* doctor/doctor.c */
 
 void doctors_stop(struct peers *peers);

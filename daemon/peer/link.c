@@ -18,8 +18,7 @@ static const struct timeout_settings *timeouts_of(const struct link *link)
 
 static void link_free(struct link *link)
 {
-    struct event *events[] = {link->timer, link->flush_now, link->flush_later,
-                              link->tcp_path.review};
+    struct event *events[] = {link->timer, link->flush_now, link->flush_later};
     for (size_t i = 0; i < ARRAY_SIZE(events); i++) {
         if (events[i])
             event_free(events[i]);
@@ -58,11 +57,8 @@ static void log_ending(const struct link *link)
 void link_on_closed(void *owner)
 {
     struct link *link = owner;
-    /* Of two channels, whichever closes first only takes the second out of the count. */
-    if (link->tcp_path.channel) {
-        link->tcp_path.channel = NULL;
+    if (--link->closing_channels)
         return;
-    }
     struct peer *peer = link->peer;
     struct ending ending = link->ending;
     int64_t lasted = link->up_at ? monotonic_now() - link->up_at : -1;
@@ -96,8 +92,10 @@ void link_close(struct link *link, Pb__Goodbye__Reason reason, const struct erro
     survey_wait_cancel(&link->survey);
     link_cancel_lanes(link);
     event_del(link->timer);
-    if (link->tcp_path.channel)
-        link->tcp_path.channel->ops->close(link->tcp_path.channel);
+    link->closing_channels = link->tcp_path ? 2 : 1;
+    if (link->tcp_path)
+        link->tcp_path->ops->close(link->tcp_path);
+    link->tcp_path = NULL;
     if (link->channel)
         link->channel->ops->close(link->channel);
     else
@@ -203,10 +201,9 @@ struct link *link_new(struct peer *peer, struct error *error)
     link->timer = evtimer_new(base, on_timer, link);
     link->flush_now = evtimer_new(base, link_flush, link);
     link->flush_later = evtimer_new(base, link_flush, link);
-    link->tcp_path.review = evtimer_new(base, link_review_tcp_path, link);
     LIST_INSERT_HEAD(&peer->peers->links, link, in_peers);
     peer->link_count++;
-    if (link->timer && link->flush_now && link->flush_later && link->tcp_path.review)
+    if (link->timer && link->flush_now && link->flush_later)
         return link;
     link_free(link);
     error_no_memory(error);

@@ -89,6 +89,7 @@ static void send_rdma_setup(void *owner, struct bytes message)
 
 static void on_rdma_ready(void *owner)
 {
+    link_add_tcp_path(owner);
     link_come_up(owner);
 }
 
@@ -107,7 +108,7 @@ static void open_channel(struct link *link)
         if (!link->channel)
             rdma_failed(link, &error);
     } else if (link->is_dialler) {
-        link_dial_ordered_lane(link);
+        link_dial_lane(link, 0);
     } else {
         link_take_early_lane(link);
     }
@@ -227,10 +228,7 @@ static void on_control_message(void *owner, const Pb__Control *message)
         on_accept(link, message->accept);
     } else if (kind == PB__CONTROL__KIND_RDMA_SETUP && has_agreed && link->terms.uses_rdma) {
         rdma_channel_on_setup(link->channel, bytes_from_proto(message->rdma_setup));
-    } else if (kind == PB__CONTROL__KIND_WANTS_LANES && link->is_dialler &&
-               link_may_have_tcp_path(link)) {
-        link_wants_tcp_path(link);
-    } else if (kind == PB__CONTROL__KIND_WANTS_LANES && link->lane_dials) {
+    } else if (kind == PB__CONTROL__KIND_WANTS_LANES && link->lane_dials && !link->tcp_path) {
         link_wants_bulk_lanes(link);
     } else if (kind != PB__CONTROL__KIND__NOT_SET) {
         /* A kind that this version does not know reads as not set, and is let pass. */

@@ -13,8 +13,6 @@ void link_flush(evutil_socket_t fd, short what, void *argument)
     link->is_flush_due = false;
     if (link->state == LINK_UP)
         link->channel->ops->flush(link->channel);
-    if (link->state == LINK_UP && link->tcp_path.channel)
-        link->tcp_path.channel->ops->flush(link->tcp_path.channel);
 }
 
 /* The flush runs after the callbacks that are already due, so one pass of the loop makes one write.
@@ -86,7 +84,7 @@ static void stop_write(void *argument, struct outbound *outbound)
     if (link->state != LINK_UP)
         return;
     flush_soon(link);
-    link_stop_write(link, outbound);
+    outbound->channel->ops->stop_write(outbound->channel, outbound);
 }
 
 static void reset(void *argument, const struct error *why)
@@ -113,6 +111,8 @@ static void dispatch(struct link *link, const struct wire_message *message)
     if (message->type == WIRE_PING) {
         send_message(link, &(struct wire_message){.type = WIRE_PONG, .number = message->number},
                      false);
+    } else if (message->type == WIRE_TCP_PATH && link->tcp_path) {
+        tcp_path_on_notice(link->tcp_path, message);
     } else if (message->type != WIRE_PONG) {
         link->was_used = true;
         rendezvous_on_message(link->peer->rv, message);

@@ -227,6 +227,7 @@ void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *mess
         break;
     case WIRE_PING:
     case WIRE_PONG:
+    case WIRE_TCP_PATH:
         break;
     }
 }

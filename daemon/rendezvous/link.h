@@ -49,7 +49,7 @@ void rendezvous_link_up(struct rv_peer *peer, const struct link_io *io, void *li
 /* After the channel's `closed`. `why` is NULL for a link that was closed on purpose. */
 void rendezvous_link_down(struct rv_peer *peer, const struct error *why);
 
-/* The channel's events, and every message but PING and PONG. */
+/* The channel's events, and every message but PING, PONG and TCP_PATH. */
 void rendezvous_on_message(struct rv_peer *peer, const struct wire_message *message);
 struct inbound *rendezvous_find_inbound(struct rv_peer *peer, uint32_t index);
 void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes);

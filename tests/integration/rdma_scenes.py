@@ -13,6 +13,23 @@ SHORT_QUEUES = {"rdma.queue_depth": 16, "rdma.chunk_size": "4K"}
 # Soft-RoCE takes a count of 7 to mean for ever.
 FEW_RETRIES = {"rdma.retry_count": 6, "rdma.timeout": 15}
 NOBODY = 65534
+# Takes a daemon's process id and a count, and shuts down that many of its connections, each once it
+# has carried a megabyte.
+BREAK_BUSY_CONNECTIONS = """
+import contextlib, ctypes, os, socket, struct, sys, time
+pid, left = map(int, sys.argv[1:])
+daemon, PIDFD_GETFD = os.pidfd_open(pid), 438
+while left > 0:
+    time.sleep(0.02)
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError, ValueError):
+            if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
+                with socket.socket(fileno=ctypes.CDLL(None).syscall(PIDFD_GETFD, daemon, int(fd), 0)) as s:
+                    info = s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                    if info[0] == 1 and sum(struct.unpack_from("QQ", info, 120)) > 1 << 20:
+                        s.shutdown(socket.SHUT_RDWR)
+                        left -= 1
+"""
 
 
 def start(lab, first, second):

@@ -9,6 +9,7 @@ from harness import KIB, MIB, eventually, fails, pattern
 from harness.cluster import PATIENT
 from rdma_scenes import (
     BOTH_RAILS,
+    BREAK_BUSY_CONNECTIONS,
     FEW_RETRIES,
     FIRST_RAIL,
     NOBODY,
@@ -249,6 +250,38 @@ def test_auto_sends_what_cannot_be_registered_by_tcp_and_says_why(lab, limited_e
     assert "locked-memory limit is 2" in link_of(limited)["fallback_reason"]
     assert "cannot register" in link_of(free)["fallback_reason"]
     limited.wait_for_log("some tensors go by TCP")
+    b.wait_for(links_made=1, links_lost=0)
+
+
+def test_the_tcp_path_breaks_alone_and_its_transfers_go_on(lab):
+    a, b = limited_pair(lab, 2 * MIB, {"daemon.transport": "auto", "tcp.encrypt": "no"})
+    flows = Flow(a, b, 6 * MIB), Flow(b, a, 6 * MIB)
+    breaker = a.host.spawn(["python3", "-c", BREAK_BUSY_CONNECTIONS, str(a.process.pid), "6"])
+    while breaker.returncode is None:
+        for flow in flows:
+            flow.move()
+    assert breaker.wait() == 0
+    for daemon in (a, b):
+        assert daemon.counters()["paths_lost"] >= 3
+        daemon.wait_for(links_made=1, links_lost=0)
+
+
+def test_a_cut_cable_under_the_tcp_path_fails_only_its_transfers(lab):
+    settings = {"daemon.transport": "auto", "timeouts.peer": "4s", "timeouts.grace": "6s"}
+    a, b = limited_pair(lab, 2 * MIB, settings)
+    wait_for_both_rails(a, b)
+    large, small = Flow(a, b, 3 * MIB), Flow(a, b, 64 * KIB)
+    large.move()
+    with port_down(b.host, "eth0"):
+        receive = large.ask()
+        large.publish()
+        with fails("UNAVAILABLE", "no TCP connection"):
+            receive.wait()
+        large.producer.remove("x", step=large.step)
+        small.step = 100
+        small.move()
+    wait_for_both_rails(a, b)
+    large.move()
     b.wait_for(links_made=1, links_lost=0)
 
 

@@ -26,6 +26,7 @@
 
 struct outgoing_chunk {
     struct outbound *outbound;
+    uint64_t number;
     int64_t posted_at;
     uint32_t size;
     bool is_lent;
@@ -57,6 +58,7 @@ struct bulk_lane {
 struct bulk {
     int notify_fd;
     struct event *notified;
+    uint64_t chunks_posted;
     uint64_t window;
     int64_t shortest_delay;
     bool must_wake;
@@ -127,6 +129,27 @@ static void on_notified(evutil_socket_t fd, short what, void *argument)
         serve_lane(tcp, &tcp->bulk->lanes[i]);
     tcp_report_written(tcp);
     tcp_flush(tcp);
+}
+
+struct tcp_remains *bulk_remains(const struct bulk *bulk)
+{
+    size_t most = (size_t)2 * PUMP_DEPTH * bulk->lane_count;
+    struct tcp_remains *remains = calloc(1, sizeof(*remains) + most * sizeof(*remains->chunks));
+    for (unsigned i = 0; remains && i < bulk->lane_count; i++) {
+        const struct bulk_lane *lane = &bulk->lanes[i];
+        remains->announced_here += lane->announced;
+        for (uint64_t at = lane->retired; at < lane->posted; at++) {
+            const struct outgoing_chunk *chunk = &lane->sent[at % PUMP_DEPTH];
+            remains->chunks[remains->count++] = (struct unfinished_chunk){
+                .outbound = chunk->outbound, .number = chunk->number, .size = chunk->size};
+        }
+        for (uint64_t at = lane->reported; at < lane->announced; at++) {
+            const struct incoming_chunk *chunk = &lane->coming[at % PUMP_DEPTH];
+            remains->chunks[remains->count++] =
+                (struct unfinished_chunk){.index = chunk->index, .size = chunk->size};
+        }
+    }
+    return remains;
 }
 
 void bulk_stop(struct bulk *bulk)
@@ -233,7 +256,7 @@ static void post_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, struct o
     pump_queue(lane->pump, DIRECTION_OUT,
                &(struct pump_chunk){walk_of_outbound(outbound), outbound->posted, size, is_lent});
     lane->sent[lane->posted++ % PUMP_DEPTH] =
-        (struct outgoing_chunk){outbound, monotonic_now(), size, is_lent};
+        (struct outgoing_chunk){outbound, bulk->chunks_posted++, monotonic_now(), size, is_lent};
     lane->bytes_in_flight += size;
     bulk->must_wake = true;
     large_writes_post(&tcp->large_writes, outbound, size);

@@ -87,6 +87,8 @@ void bulk_wake(struct tcp_channel *tcp);
 /* FRAME_CHUNK, FRAME_READ or FRAME_INTACT. */
 bool bulk_on_frame(struct tcp_channel *tcp, const struct frame *frame, struct error *error);
 
+struct tcp_remains *bulk_remains(const struct bulk *bulk);
+
 /* The end comes in two steps: the second waits for the threads, so it belongs on a worker. */
 void bulk_stop(struct bulk *bulk);
 void bulk_free(struct bulk *bulk);

@@ -119,11 +119,17 @@ static void flush(struct channel *channel)
     tcp_flush(tcp_of(channel));
 }
 
+static bool goes_in_chunks(const struct tcp_channel *tcp, const struct outbound *outbound)
+{
+    return outbound->bytes > CONTENT_SMALL_MAX || !tcp->wants_lanes;
+}
+
 static bool write_content(struct channel *channel, struct outbound *outbound, struct error *error)
 {
     struct tcp_channel *tcp = tcp_of(channel);
-    outbound->posted = 0;
-    if (outbound->bytes <= CONTENT_SMALL_MAX) {
+    if (tcp->wants_lanes)
+        outbound->posted = 0;
+    if (!goes_in_chunks(tcp, outbound)) {
         tcp_queue_small(tcp, outbound);
         return true;
     }
@@ -135,7 +141,7 @@ static bool write_content(struct channel *channel, struct outbound *outbound, st
 static void stop_write(struct channel *channel, struct outbound *outbound)
 {
     struct tcp_channel *tcp = tcp_of(channel);
-    if (outbound->bytes > CONTENT_SMALL_MAX && tcp_is_working(tcp)) {
+    if (goes_in_chunks(tcp, outbound) && tcp_is_working(tcp)) {
         large_writes_stop(&tcp->large_writes, outbound);
         event_active(tcp->turn, EV_TIMEOUT, 0);
     }
@@ -175,6 +181,7 @@ struct channel *tcp_channel_new(struct context *context, struct tcp_socket *orde
         .channel = {&tcp_ops, events, owner},
         .context = context,
         .wants_lanes = wants_lanes,
+        .has_asked_for_lanes = !wants_lanes,
         .is_encrypted = ordered->tls != NULL,
         .streams = streams,
         .socket = ordered,
@@ -205,4 +212,10 @@ bool tcp_channel_add_lane(struct channel *channel, unsigned lane, struct tcp_soc
         return false;
     tcp_flush(tcp);
     return true;
+}
+
+struct tcp_remains *tcp_channel_remains(struct channel *channel)
+{
+    const struct bulk *bulk = tcp_of(channel)->bulk;
+    return bulk ? bulk_remains(bulk) : calloc(1, sizeof(struct tcp_remains));
 }

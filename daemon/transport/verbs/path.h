@@ -56,6 +56,11 @@ struct path {
     struct lane_ledger ledgers[];
 };
 
+static inline bool path_carries_bulk(const struct path *path)
+{
+    return path->state == PATH_IN_USE && !path->plan.ordered;
+}
+
 /* Opens at most `most_lanes`. Without memory it fails the channel, and returns NULL. */
 struct path *path_open(struct rdma_channel *channel, const struct path_plan *plan,
                        size_t most_lanes);

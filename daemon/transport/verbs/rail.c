@@ -107,18 +107,13 @@ static double gbps_of(const struct ibv_port_attr *attributes)
            lane_counts[__builtin_ctz(attributes->active_width)];
 }
 
-static bool is_ethernet(const struct port_facts *port)
-{
-    return port->attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-}
-
 static struct rail describe(const struct port_facts *port, const struct rdma_settings *settings)
 {
     const struct ibv_port_attr *attributes = &port->attributes;
     struct rail rail = {
         .port = port->number,
-        .lid = is_ethernet(port) ? 0 : attributes->lid,
-        .needs_grh = is_ethernet(port) || (attributes->flags & IBV_QPF_GRH_REQUIRED),
+        .lid = port_is_ethernet(port) ? 0 : attributes->lid,
+        .needs_grh = port_is_ethernet(port) || (attributes->flags & IBV_QPF_GRH_REQUIRED),
         .mtu = attributes->active_mtu ? 128U << MIN(attributes->active_mtu, IBV_MTU_4096) : 0,
         .max_message = attributes->max_msg_sz,
         .gbps = gbps_of(attributes),
@@ -158,7 +153,7 @@ static void judge(const struct port_facts *port, const struct rdma_settings *set
         reject(choice, PORT_DEVICE_FAULT, "%s", port->fault->message);
     else if (attributes->state != IBV_PORT_ACTIVE)
         reject(choice, PORT_NOT_ACTIVE, "the port is %s", port_state_name(attributes->state));
-    else if (!is_ethernet(port) && !attributes->lid)
+    else if (!port_is_ethernet(port) && !attributes->lid)
         reject(choice, PORT_NO_ADDRESS, "the port has no LID");
     else if (!choice->rail.address_count && settings->gid_index != SETTING_AUTO)
         reject(choice, PORT_NO_ADDRESS, "the port has no GID at rdma.gid_index %" PRId64,
@@ -235,7 +230,7 @@ static double trait_of(const struct port_facts *port, const struct rail *rail, e
 {
     const double traits[TRAIT_COUNT] = {
         [TRAIT_HARDWARE] = !port->is_software,
-        [TRAIT_INFINIBAND] = !is_ethernet(port),
+        [TRAIT_INFINIBAND] = !port_is_ethernet(port),
         [TRAIT_ROUTABLE] = kind_of(&rail->addresses[0]) >= ADDRESS_IPV6,
         [TRAIT_SPEED] = rail->gbps,
         [TRAIT_BACK_END] = !port->has_default_route,

@@ -130,3 +130,13 @@ struct endpoint_text endpoint_text(struct endpoint endpoint);
 
 /* "active", "down". */
 const char *port_state_name(enum ibv_port_state state);
+
+static inline bool port_is_ethernet(const struct port_facts *port)
+{
+    return port->attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+}
+
+static inline struct endpoint_text rail_best_address(const struct rail *rail)
+{
+    return endpoint_text((struct endpoint){rail, &rail->addresses[0]});
+}

@@ -19,9 +19,6 @@ void rdma_free(struct rdma *rdma);
 /* Whether a channel could be tried now, by the latest survey. */
 bool rdma_is_usable(struct rdma *rdma, struct error *why_not);
 
-/* Whether the host has an adapter, or the settings ask for one. Otherwise TCP is no fault. */
-bool rdma_is_expected(struct rdma *rdma);
-
 /* Lives inside whatever waits. Start from zeros, with `done` set. */
 struct survey_wait {
     void (*done)(struct survey_wait *wait);
@@ -53,9 +50,6 @@ struct channel *rdma_channel_new(struct rdma *rdma, bool leads, const struct cha
 
 void rdma_channel_on_setup(struct channel *channel, struct bytes message);
 
-/* Once it is ready: whether the peer knows paths that come and go, the TCP path among them. */
-bool rdma_channel_has_paths(struct channel *channel);
-
 /* [{"device", "port", "gid_index", "address", "mtu", "peer_device", "peer_address", "peer_mtu",
  *   "path_mtu", "gbps", "lanes", "sent_bytes", "received_bytes"}], one for each path in use. The
  * bytes leave out small tensors, which go on the ordered lane. */
@@ -64,8 +58,3 @@ json_t *rdma_channel_rails(struct channel *channel);
 /* [{"device", "port", "state", "link_layer", "address", "gid_index", "mtu", "gbps", "used",
  *   "reason"}], one for each port of this host; "reason" says why one is left unused. */
 json_t *rdma_ports(struct rdma *rdma);
-
-/* These append checks for `doctor`: of the device, permissions, port state, address and
- * locked-memory limit; and of each path of a channel. */
-void rdma_diagnose(struct rdma *rdma, json_t *checks);
-void rdma_channel_diagnose(struct channel *channel, json_t *checks);

@@ -308,8 +308,3 @@ void rdma_channel_on_setup(struct channel *channel, struct bytes message)
     if (channel_of(channel)->state == CHANNEL_SETTING_UP)
         setup_on_message(channel_of(channel), message);
 }
-
-bool rdma_channel_has_paths(struct channel *channel)
-{
-    return channel_has_paths(channel_of(channel));
-}

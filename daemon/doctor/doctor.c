@@ -3,6 +3,7 @@
 #include "common/checks.h"
 #include "common/text.h"
 #include "daemon/config/key_file.h"
+#include "daemon/doctor/rdma_checks.h"
 #include "daemon/peer/internal.h"
 #include "daemon/workers.h"
 
@@ -120,7 +121,7 @@ static void dial_afresh(struct doctor *doctor)
 static void check_transport(struct doctor *doctor, struct link *link)
 {
     if (link->terms.uses_rdma) {
-        rdma_channel_diagnose(link->channel, doctor->checks);
+        check_rdma_paths(link->channel, doctor->checks);
         checks_add(doctor->checks, "RDMA write", NULL, "a write to %s and one back both arrived",
                    link->peer->hello.name);
         if (link->peer->fallback_reason)
@@ -296,7 +297,7 @@ static void on_surveyed(struct survey_wait *wait)
 {
     struct doctor *doctor = CONTAINER_OF(wait, struct doctor, survey);
     struct peers *peers = doctor->peers;
-    rdma_diagnose(peers->rdma, doctor->checks);
+    check_rdma_devices(peers->rdma, doctor->checks);
     if (peers->key_has_no_file || !settings_of(peers)->key_file) {
         checks_add(doctor->checks, "key", NULL,
                    "it has no key file, so no other daemon can link to it");

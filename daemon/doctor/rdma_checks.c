@@ -1,44 +1,11 @@
-/* The survey and a channel's paths, as `status` and `doctor` show it. */
+#include "daemon/doctor/rdma_checks.h"
+
 #include "common/checks.h"
 #include "common/json.h"
 #include "common/text.h"
 #include "daemon/transport/verbs/rdma_channel.h"
 
 #include <inttypes.h>
-
-static struct endpoint_text best_address(const struct rail *rail)
-{
-    return endpoint_text((struct endpoint){rail, &rail->addresses[0]});
-}
-
-static bool is_roce(const struct port_facts *port)
-{
-    return port->attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-}
-
-static json_t *port_json(const struct port_facts *port, const struct port_choice *choice)
-{
-    const struct rail *rail = &choice->rail;
-    bool used = choice->problem == PORT_FINE;
-    const char *link_layer = is_roce(port) ? "ethernet" : "infiniband";
-    return json_pack("{so si ss ss so so si sf sb so}", "device", json_of_string(port->device),
-                     "port", port->number, "state", port_state_name(port->attributes.state),
-                     "link_layer", port->number ? link_layer : "unknown", "address",
-                     rail->address_count ? json_string(best_address(rail).text) : json_null(),
-                     "gid_index",
-                     rail->address_count ? json_integer(rail->addresses[0].index) : json_null(),
-                     "mtu", (int)rail->mtu, "gbps", rail->gbps, "used", used, "reason",
-                     json_of_string(used ? NULL : choice->reason));
-}
-
-json_t *rdma_ports(struct rdma *rdma)
-{
-    const struct survey *survey = rdma_survey(rdma);
-    json_t *ports = json_array();
-    for (size_t i = 0; i < survey->port_count; i++)
-        json_array_append_new(ports, port_json(&survey->ports[i], &survey->choices[i]));
-    return ports;
-}
 
 static void check_device(json_t *checks, const struct port_facts *port,
                          const struct refusal *refusal)
@@ -68,7 +35,7 @@ static const char *remedy_for_state(const struct port_facts *port)
 {
     if (port->attributes.state == IBV_PORT_ACTIVE)
         return NULL;
-    if (is_roce(port))
+    if (port_is_ethernet(port))
         return "check the cable, and bring the port's network interface up (`rdma link` names it)";
     if (port->attributes.state == IBV_PORT_DOWN)
         return "check the cable and the switch port (`ibstat` shows the physical state)";
@@ -108,13 +75,14 @@ static void check_port(json_t *checks, const struct survey *survey, size_t posit
                rail->mtu);
     if (choice->problem == PORT_NO_ADDRESS)
         checks_add(checks, "address",
-                   is_roce(port) ? "give the port's network interface an IP address, and leave "
-                                   "rdma.gid_index and rdma.pkey_index unset"
-                                 : "check the subnet manager, rdma.gid_index and rdma.pkey_index",
+                   port_is_ethernet(port)
+                       ? "give the port's network interface an IP address, and leave "
+                         "rdma.gid_index and rdma.pkey_index unset"
+                       : "check the subnet manager, rdma.gid_index and rdma.pkey_index",
                    "%s: %s", port->device, choice->reason);
     else if (choice->problem == PORT_FINE)
         checks_add(checks, "address", NULL, "%s port %u has %s, GID index %u", port->device,
-                   port->number, best_address(rail).text, rail->addresses[0].index);
+                   port->number, rail_best_address(rail).text, rail->addresses[0].index);
     if (survey->resends && survey->resends[position].count)
         check_resends(checks, port, &survey->resends[position]);
 }
@@ -124,7 +92,7 @@ static void check_traffic_class(const struct survey *survey, int64_t traffic_cla
 {
     bool has_roce = false;
     for (size_t i = 0; i < survey->used_count; i++)
-        has_roce |= is_roce(&survey->ports[survey->used[i]]);
+        has_roce |= port_is_ethernet(&survey->ports[survey->used[i]]);
     if (has_roce && !traffic_class)
         checks_add(checks, "traffic class", NULL,
                    "0, which most RoCE fabrics drop under load; if resends grow, set "
@@ -191,7 +159,7 @@ bool rdma_is_expected(struct rdma *rdma)
            settings->transport == TRANSPORT_RDMA || settings->rdma.device.count;
 }
 
-void rdma_diagnose(struct rdma *rdma, json_t *checks)
+void check_rdma_devices(struct rdma *rdma, json_t *checks)
 {
     const struct survey *survey = rdma_survey(rdma);
     const struct settings *settings = rdma_context(rdma)->settings;
@@ -221,45 +189,11 @@ void rdma_diagnose(struct rdma *rdma, json_t *checks)
                    survey->no_locality.message);
 }
 
-static bool is_shown(const struct path *path)
-{
-    return path->state == PATH_IN_USE && !path->plan.ordered;
-}
-
-static json_t *path_json(const struct path *path)
-{
-    const struct lane *lane = path->lanes[0];
-    uint64_t sent = 0;
-    uint64_t received = 0;
-    for (size_t i = 0; i < path->lane_count; i++) {
-        sent += path->ledgers[i].sent_bytes;
-        received += path->ledgers[i].received_bytes;
-    }
-    return json_pack(
-        "{so si si ss si so ss si si sf si sI sI}", "device", json_of_string(path->local.device),
-        "port", path->local.port, "gid_index", (int)lane->local.address->index, "address",
-        endpoint_text(lane->local).text, "mtu", (int)path->local.mtu, "peer_device",
-        json_of_string(path->remote.device), "peer_address", endpoint_text(lane->remote).text,
-        "peer_mtu", (int)path->remote.mtu, "path_mtu", (int)lane->pair.mtu, "gbps",
-        path->local.gbps, "lanes", (int)path->lane_count, "sent_bytes", (json_int_t)sent,
-        "received_bytes", (json_int_t)received);
-}
-
-json_t *rdma_channel_rails(struct channel *channel)
-{
-    json_t *rails = json_array();
-    const struct path *path;
-    TAILQ_FOREACH (path, &CONTAINER_OF(channel, struct rdma_channel, base)->paths, link)
-        if (is_shown(path))
-            json_array_append_new(rails, path_json(path));
-    return rails;
-}
-
-void rdma_channel_diagnose(struct channel *channel, json_t *checks)
+void check_rdma_paths(struct channel *channel, json_t *checks)
 {
     const struct path *path;
     TAILQ_FOREACH (path, &CONTAINER_OF(channel, struct rdma_channel, base)->paths, link) {
-        if (!is_shown(path))
+        if (!path_carries_bulk(path))
             continue;
         const struct lane *lane = path->lanes[0];
         checks_add(checks, "path", NULL, "%s port %u (%s, MTU %u) to %s (%s, MTU %u), at MTU %u",

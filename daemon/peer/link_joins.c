@@ -1,42 +1,40 @@
-/* The connections of a TCP channel. The end that dialled the link dials them all, since the other
- * may have no way to: the ordered lane at once, and the bulk lanes when either end needs them.
- * The TCP path of an RDMA link gets them all when either end needs it. */
+/* Gives the TCP transport its connections, each of which proves the key and joins its link. The end
+ * that dialled the link dials them all, since the other may have no way to. */
 #include "daemon/peer/internal.h"
-#include "daemon/report/log.h"
-#include "daemon/transport/tcp/tcp.h"
 
 #include <stdlib.h>
 
 static void open_channel(struct link *link, struct tcp_socket *socket)
 {
     struct error error;
-    struct channel *channel =
-        tcp_channel_new(link->peer->peers->context, socket, link->terms.streams,
-                        &link_channel_events, link_wants_bulk_lanes, link, &error);
-    if (!channel) {
-        link_fail(link, &error);
-    } else if (link->terms.uses_rdma) {
-        link->tcp_path.channel = channel;
-        link->has_asked_for_bulk = !link->is_dialler;
-        link->wants_bulk_lanes = true;
-        event_active(link->tcp_path.review, EV_TIMEOUT, 0);
-    } else {
-        link->channel = channel;
+    link->channel = tcp_channel_new(link->peer->peers->context, socket, link->terms.streams,
+                                    &link_channel_events, link_wants_bulk_lanes, link, &error);
+    if (link->channel)
         link_come_up(link);
-    }
+    else
+        link_fail(link, &error);
     if (link->wants_bulk_lanes)
         link_wants_bulk_lanes(link);
+}
+
+static void fail_lane(struct link *link, const struct error *error)
+{
+    if (link->tcp_path)
+        tcp_path_break(link->tcp_path, error);
+    else
+        link_on_channel_failed(link, error);
 }
 
 static void add_lane(struct link *link, unsigned lane, struct control_connection *connection)
 {
     struct error error;
     struct tcp_socket *socket = connection_into_lane(connection, link->terms.encrypt, &error);
-    struct channel *channel = link->terms.uses_rdma ? link->tcp_path.channel : link->channel;
-    if (socket && lane == 0)
+    if (socket && link->tcp_path)
+        tcp_path_add_lane(link->tcp_path, lane, socket);
+    else if (socket && lane == 0)
         open_channel(link, socket);
-    else if (!socket || !tcp_channel_add_lane(channel, lane, socket, &error))
-        link_fail(link, &error);
+    else if (!socket || !tcp_channel_add_lane(link->channel, lane, socket, &error))
+        fail_lane(link, &error);
 }
 
 static void on_lane_failed(void *owner, const struct error *cause, enum give_up who)
@@ -46,12 +44,7 @@ static void on_lane_failed(void *owner, const struct error *cause, enum give_up 
     lane_dial->dial = NULL;
     struct error error = *cause;
     error_prefix(&error, "TCP lane %u", lane_dial->lane);
-    /* An RDMA link goes on without its TCP path, and the writes that wait for that time out. */
-    if (lane_dial->link->terms.uses_rdma && lane_dial->lane == 0)
-        log_warning("cannot add a TCP path to the link to %s: %s",
-                    lane_dial->link->peer->hello.name, error.message);
-    else
-        link_on_channel_failed(lane_dial->link, &error);
+    fail_lane(lane_dial->link, &error);
 }
 
 static void on_lane_answered(void *owner, struct control_connection *connection,
@@ -74,18 +67,17 @@ static void on_lane_answered(void *owner, struct control_connection *connection,
 
 static const struct dial_events lane_events = {on_lane_answered, on_lane_failed};
 
-static void dial_lane(struct link *link, unsigned lane)
+static bool dial_lane(struct link *link, unsigned lane, struct error *error)
 {
     struct peers *peers = link->peer->peers;
     struct sockaddr_storage far_end = {0};
     getpeername(connection_socket(link->control)->fd, (struct sockaddr *)&far_end,
                 &(socklen_t){sizeof(far_end)});
-    struct error error;
-    if (far_end.ss_family == AF_UNSPEC) {
-        error_set(&error, STATUS_UNAVAILABLE, "the connection was lost");
-        link_fail(link, &error);
-        return;
-    }
+    if (far_end.ss_family == AF_UNSPEC)
+        return error_set(error, STATUS_UNAVAILABLE, "the connection was lost");
+    if (!link->lane_dials &&
+        !(link->lane_dials = calloc(link->terms.streams + 1, sizeof(*link->lane_dials))))
+        return error_no_memory(error);
     struct address address = address_of_socket((struct sockaddr *)&far_end);
     Pb__Join join = PB__JOIN__INIT;
     join.boot = peers->context->boot;
@@ -94,22 +86,15 @@ static void dial_lane(struct link *link, unsigned lane)
     struct lane_dial *lane_dial = &link->lane_dials[lane];
     *lane_dial = (struct lane_dial){.link = link, .lane = lane};
     lane_dial->dial = dial_start(peers->context, peers->tls, &address,
-                                 &CONTROL_OF(JOIN, join, &join), &lane_events, lane_dial, &error);
-    if (!lane_dial->dial)
-        link_fail(link, &error);
+                                 &CONTROL_OF(JOIN, join, &join), &lane_events, lane_dial, error);
+    return lane_dial->dial != NULL;
 }
 
-void link_dial_ordered_lane(struct link *link)
+void link_dial_lane(void *owner, unsigned lane)
 {
-    if (!link->lane_dials)
-        link->lane_dials = calloc(link->terms.streams + 1, sizeof(*link->lane_dials));
-    if (link->lane_dials) {
-        dial_lane(link, 0);
-        return;
-    }
     struct error error;
-    error_no_memory(&error);
-    link_fail(link, &error);
+    if (!dial_lane(owner, lane, &error))
+        fail_lane(owner, &error);
 }
 
 void link_wants_bulk_lanes(void *owner)
@@ -123,19 +108,12 @@ void link_wants_bulk_lanes(void *owner)
     if (!link->is_dialler)
         connection_send(link->control, &CONTROL_OF(WANTS_LANES, wants_lanes, true));
     for (unsigned lane = 1; link->lane_dials && lane <= link->terms.streams; lane++)
-        dial_lane(link, lane);
+        link_dial_lane(link, lane);
 }
 
-void link_wants_tcp_path(struct link *link)
+void link_cancel_lanes(void *owner)
 {
-    if (!link->is_dialler)
-        connection_send(link->control, &CONTROL_OF(WANTS_LANES, wants_lanes, true));
-    else if (!link->tcp_path.channel && !(link->lane_dials && link->lane_dials[0].dial))
-        link_dial_ordered_lane(link);
-}
-
-void link_cancel_lanes(struct link *link)
-{
+    struct link *link = owner;
     for (unsigned lane = 0; link->lane_dials && lane <= link->terms.streams; lane++)
         dial_cancel(link->lane_dials[lane].dial);
     free(link->lane_dials);
@@ -176,7 +154,7 @@ static const struct connection_events early_lane_events = {on_early_lane_message
 static bool awaits_lane(const struct link *link, unsigned lane)
 {
     if (link->terms.uses_rdma)
-        return link_may_have_tcp_path(link) && (lane == 0) == !link->tcp_path.channel;
+        return link->tcp_path && tcp_path_awaits_lane(link->tcp_path, lane);
     return link->state == (lane == 0 ? LINK_OPENING : LINK_UP);
 }
 
