@@ -26,6 +26,7 @@
     X(tcp_received_bytes, "Content bytes received by TCP.")                                   \
     X(local_bytes, "Content bytes moved within this host.")                                   \
     X(copied_bytes, "Content bytes that the daemon itself copied or encrypted.")              \
+    X(delta_saved_bytes, "Content bytes that deltas spared this host's readers.")             \
     X(registrations, "Registrations of clients' memory with an RDMA device.")                 \
     X(work_requests, "RDMA send work requests posted.")                                       \
     X(doorbells, "Calls that posted RDMA send work requests.")                                \
@@ -34,7 +35,7 @@
     X(upgrades, "Upgrades in place since the start.")                                         \
     X(links_made, "Links to peers that came up.")                                             \
     X(links_lost, "Links to peers that failed or were reset.")                                \
-    X(paths_lost, "RDMA paths that failed while their link went on.")                         \
+    X(paths_lost, "Paths that failed while their link went on.")                              \
     X(parts_repeated, "Parts of tensors that were asked for again after a lost path.")        \
     X(refused_connections, "Connections from peers that were refused.")
 

@@ -3,7 +3,7 @@ AARCH64_ROOT ?= $(CACHE)/aarch64
 AARCH64_PACKAGES := check libbz2-1.0 libevent-dev $(patsubst %,libevent-%-2.1-7,core extra openssl pthreads) \
 	libhwloc-dev libinih-dev libinih1 libjansson-dev libjansson4 libprotobuf-c-dev libprotobuf-c1 \
 	libssl-dev libssl3 libsubunit-dev libsubunit0 libxxhash-dev libxxhash0 libzip-dev libzip4 zlib1g \
-	libhwloc15 libudev1 libsystemd0 libcap2 libgcrypt20 libgpg-error0 liblz4-1 liblzma5 libzstd1
+	libhwloc15 libudev1 libsystemd0 libcap2 libgcrypt20 libgpg-error0 liblz4-1 liblzma5 libzstd-dev libzstd1
 AARCH64_BUILD := $(BUILD)/aarch64
 AARCH64_CFLAGS ?= -O2 -g
 AARCH64_LIBRARIES := $(AARCH64_ROOT)/usr/lib/aarch64-linux-gnu:$(AARCH64_ROOT)/lib/aarch64-linux-gnu

@@ -23,7 +23,7 @@ ALL_CFLAGS = -std=gnu11 -pthread -fPIC -fno-semantic-interposition $(WARNINGS) $
 	$(CFLAGS) $(FLAGS_$(VARIANT))
 LINK = $(CC) $(ALL_CFLAGS) -Wl,--as-needed,-z,relro,-z,now $(LDFLAGS)
 
-COMMON_LIBS := -lprotobuf-c -lzip -ljansson -lxxhash -lm
+COMMON_LIBS := -lprotobuf-c -lzip -ljansson -lxxhash -lzstd -lm
 DAEMON_LIBS := -levent_core -levent_extra -levent_openssl -levent_pthreads -lssl \
 	-lcrypto -linih -ldl $(COMMON_LIBS)
 
@@ -44,6 +44,9 @@ $(BUILD)/%.o: %.c | $(PROTO_HEADERS)
 	@mkdir -p $(@D)
 	@echo "CC $<"
 	@$(CC) $(ALL_CPPFLAGS) $(ALL_CFLAGS) -MMD -MP -c -o $@ $<
+
+$(BUILD)/client/lib/memory/scan_avx2.o: ALL_CFLAGS += \
+	$(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),-mavx2)
 
 $(BUILD)/libcommon.a: $(call objects,$(call sources,common)) $(PROTOS:%.proto=$(BUILD)/%.pb-c.o)
 $(BUILD)/libdaemon.a: $(call objects,$(filter-out daemon/main.c,$(call sources,daemon)))

@@ -2,7 +2,7 @@
 # only what those need, and they wait for it.
 BUILD_PACKAGES := build-essential pkg-config libbsd-dev libdlpack-dev libevent-dev libhwloc-dev \
 	libibverbs-dev ibverbs-providers libinih-dev libjansson-dev libprotobuf-c-dev \
-	protobuf-c-compiler libssl-dev libxxhash-dev libzip-dev python3-numpy
+	protobuf-c-compiler libssl-dev libxxhash-dev libzip-dev libzstd-dev python3-numpy
 DEB_PACKAGES := debhelper fakeroot
 TEST_PACKAGES := check clang clang-format clang-tidy libclang-rt-dev llvm mypy shellcheck \
 	python3-dev python3-pip python3-protobuf python3-pytest python3-pytest-xdist python3-seccomp \

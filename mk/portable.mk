@@ -2,7 +2,7 @@
 # the C library and inih are old or unpatched on purpose, so it also shows that those will do.
 WHEEL_TOOLS ?= $(CACHE)/wheel-tools
 WHEEL_TOOL_PACKAGES := gcc_impl_linux-64=8.5 sysroot_linux-64=2.28 python=3.10 pip setuptools wheel \
-	auditwheel patchelf jansson libevent libzip openssl=3 protobuf-c xxhash
+	auditwheel patchelf jansson libevent libzip openssl=3 protobuf-c xxhash zstd
 INIH_SOURCE ?= $(CACHE)/inih
 WHEEL_PLATFORM := manylinux_2_28_x86_64
 WHEEL_BUILD := $(abspath $(BUILD)/portable)

@@ -374,6 +374,10 @@ enum {
     /* Receive and flows. An older daemon ignores them. */
     TENSORD_PATIENT = 1 << 19, /* the wait is meant to be long, so nothing is logged of it */
     TENSORD_TIMED = 1 << 20,   /* one more message gives the snapshot's time, and sharper phases */
+
+    /* Publish, but not with TENSORD_LEND. The snapshot is compared with this client's last one of
+     * the name, if that is still published, and subscribers then read only what has changed. */
+    TENSORD_DELTA = 1 << 21,
 };
 
 /* How the options of every operation begin. */
@@ -714,6 +718,7 @@ struct tensord_result {
     uint32_t ranks_found; /* fewer only for TENSORD_STAT, or if replicas stood in for the rest */
 
     struct tensord_timing timing;
+    uint64_t saved; /* bytes that did not have to move, thanks to a delta */
 };
 
 /* Whether `op` is known to have ended. This does no I/O: tensord_wait does. */
@@ -871,7 +876,8 @@ struct tensord_subscribe_options {
  * publication, so step numbers may go back. Such a gather has no deadline by default, and waits for
  * hosts that are down. A step is given again until a read of it has been confirmed, if only one of
  * no parts, or until a peek without `opened` has succeeded. One gather at a time may use a
- * subscription, and keeps it alive. */
+ * subscription, and keeps it alive. If the parts' destinations still hold the step that was read
+ * last, it takes deltas where there are any. It checks the result, so they may hold anything. */
 tensord_status tensord_subscribe(tensord_client *client,
                                  const struct tensord_subscribe_options *options,
                                  tensord_subscription **subscription, tensord_error **error);

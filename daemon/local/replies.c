@@ -132,8 +132,14 @@ static void reply_mapped(struct client *client, uint64_t id, const struct range_
 {
     struct arena arena;
     arena_init(&arena, SIZE_MAX);
-    client->has_lost_output |= !describe_mapping(client, ranges, &done, &arena);
+    struct error ignored;
+    bool has_annex = ranges->bytes > done.meta->bytes;
+    struct range_list *cut =
+        has_annex ? range_list_slice(ranges, 0, done.meta->bytes, &ignored) : NULL;
+    client->has_lost_output |=
+        (has_annex && !cut) || !describe_mapping(client, cut ? cut : ranges, &done, &arena);
     client_reply_with(client, id, &done);
+    free(cut);
     arena_release(&arena);
 }
 

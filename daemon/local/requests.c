@@ -32,6 +32,7 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
     struct publish_request request = {
         .meta = &meta,
         .ranges = client_ranges(client, message->ranges, message->n_ranges, error),
+        .annex_bytes = message->annex_bytes,
         .readers = message->readers,
         .keep = message->keep,
         .keep_last = message->keep_last,
@@ -121,6 +122,7 @@ static bool finish(struct client *client, const struct call *call, const Pb__Fin
 {
     if (message->target == 0)
         client_hurry(client);
+    client->local->services.context->counters.delta_saved_bytes += message->saved_bytes;
     rendezvous_finish(client->local->services.rv, &call->site, message->target,
                       &(struct ending){
                           .status = message->code ? status_of_failure(message->code) : STATUS_OK,

@@ -77,7 +77,7 @@ static bool check_fit(const struct serve *serve, const struct publication *publi
                       struct error *error)
 {
     const struct tensor_meta *meta = &publication->meta;
-    if (serve->selection && !meta->dead && serve->selection->end > meta->bytes)
+    if (serve->selection && !meta->dead && serve->selection->end > publication->ranges->bytes)
         return error_set(error, STATUS_OUT_OF_RANGE,
                          "the selection ends at byte %" PRIu64 ", but %s has %" PRIu64,
                          serve->selection->end, tensor_meta_text(meta).text, meta->bytes);

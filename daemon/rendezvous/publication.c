@@ -386,7 +386,8 @@ static bool check_request(struct rendezvous *rv, const struct account *account,
         return error_set(error, STATUS_UNAVAILABLE,
                          "%s is draining, and takes no publish until `tensorctl drain --cancel`",
                          rv->settings->name);
-    if (request->ranges->bytes != request->meta->bytes)
+    if (request->ranges->bytes < request->annex_bytes ||
+        request->ranges->bytes - request->annex_bytes != request->meta->bytes)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "%s has %" PRIu64 " bytes, but its ranges hold %" PRIu64,
                          tensor_meta_text(request->meta).text, request->meta->bytes,

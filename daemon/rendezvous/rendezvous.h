@@ -175,6 +175,7 @@ struct label {
 struct publish_request {
     const struct tensor_meta *meta;
     struct range_list *ranges;
+    uint64_t annex_bytes; /* at the end of the ranges; only a selection reads them */
     uint32_t readers;
     bool keep;
     uint32_t keep_last;

@@ -125,7 +125,7 @@ static bool restore_publication(struct table_restoration *restoration,
     publication->reason = (enum release_reason)saved->reason;
     publication->ttl = saved->ttl;
     publication->since = saved->since;
-    if (meta.bytes != request.ranges->bytes ||
+    if (meta.bytes > request.ranges->bytes ||
         !place_publication(restoration, publication, saved->state))
         return refuse(error, "tensor");
     if (saved->deadline)

@@ -24,7 +24,8 @@ while left > 0:
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError, ValueError):
             if os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
-                with socket.socket(fileno=ctypes.CDLL(None).syscall(PIDFD_GETFD, daemon, int(fd), 0)) as s:
+                copy = ctypes.CDLL(None).syscall(PIDFD_GETFD, daemon, int(fd), 0)
+                with socket.socket(fileno=copy) as s:
                     info = s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
                     if info[0] == 1 and sum(struct.unpack_from("QQ", info, 120)) > 1 << 20:
                         s.shutdown(socket.SHUT_RDWR)

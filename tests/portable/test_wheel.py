@@ -65,10 +65,10 @@ def test_every_library_has_its_licence_and_two_are_left_to_the_host():
         libraries = [name for name in names if re.match(r"tensord\.libs/.", name)]
         assert not any(b"/wheel-tools" in wheel.read(name) for name in libraries)
     bundled = {re.match(r"tensord\.libs/lib([a-z]+)", name)[1] for name in libraries}
-    assert bundled >= {"crypto", "event", "jansson", "protobuf", "ssl", "xxhash", "zip"}
+    assert bundled >= {"crypto", "event", "jansson", "protobuf", "ssl", "xxhash", "zip", "zstd"}
     assert not bundled & {"ibverbs", "systemd"}
     licensed = " ".join(name for name in names if ".dist-info/licenses/" in name)
-    for package in "inih jansson libevent libzip openssl protobuf-c xxhash".split():
+    for package in "inih jansson libevent libzip openssl protobuf-c xxhash zstd".split():
         assert f"/licenses/{package}" in licensed
 
 

@@ -95,6 +95,7 @@ static bool read_item(const Pb__NewsItem *item, struct sighting *sighting)
         .edition = {item->ranks, item->step, ""},
         .publication = item->publication,
         .is_kept = item->keep,
+        .has_annex = item->annex_bytes,
     };
     if (!item->publication || !meta_from_proto(item->meta, &meta, &ignored))
         return false;

@@ -22,6 +22,7 @@ struct sighting {
     int64_t time; /* when it was published, by this host's clock; it rises on each host */
     bool is_kept;
     uint64_t bytes;
+    bool has_annex;
     struct group_mark mark; /* all zeros unless it is a group */
     uint64_t look;          /* a hash of its dtype, shape and mark */
 };

@@ -2,7 +2,7 @@
  * until all have arrived, so the gather counts as a reader of all its sources or of none.
  *
  * With hosts, a search finds and opens the sources, and replicas make up for reads that fail. */
-#include "client/lib/flow/search.h"
+#include "client/lib/flow/patching.h"
 #include "client/lib/op/reference.h"
 #include "client/lib/tensor/group.h"
 #include "client/lib/tensor/plan.h"
@@ -16,6 +16,7 @@ enum gather_phase {
     GATHER_NEW,
     GATHER_OPENING,
     GATHER_OPENED,
+    GATHER_PATCHING,
     GATHER_READING,
 };
 
@@ -29,6 +30,8 @@ struct gather {
     size_t replica; /* the one that is being read, if the sources are replicas */
     struct plan plan;
     struct parts *parts;
+    struct patching *patching;
+    int64_t reading_since;
     struct identity publications; /* those that are open, */
     struct identity lost;         /* and those that went before they could be read */
 };
@@ -241,8 +244,17 @@ static bool read_source(tensord_op *op, size_t position, tensord_mode mode)
     return read;
 }
 
+static void read_sources(tensord_op *op, tensord_mode mode)
+{
+    struct gather *gather = gather_of(op);
+    gather->phase = GATHER_READING;
+    for (size_t i = 0; i < gather->plan.source_count; i++)
+        if (gather->flow.failure || !read_source(op, i, mode))
+            break;
+}
+
 /* Plans the pieces that no read has brought yet, and reads them. */
-static bool read_rest(tensord_op *op, tensord_mode mode, struct error *error)
+static bool read_rest(tensord_op *op, tensord_mode mode, bool takes_deltas, struct error *error)
 {
     struct gather *gather = gather_of(op);
     if (reads_replicas(gather)) {
@@ -254,11 +266,16 @@ static bool read_rest(tensord_op *op, tensord_mode mode, struct error *error)
     }
     for (size_t i = 0; gather->plan.atlas && i < gather->plan.source_count; i++)
         gather->plan.sources[i].is_lost = gather->sources[i].is_lost;
+    patching_free(gather->patching);
+    gather->patching = takes_deltas ? patching_new(op, gather->search, &gather->plan,
+                                                   &gather->sources[source_at(gather, 0)])
+                                    : NULL;
     if (!plan_assign(&gather->plan, gather->parts, error))
         return false;
-    for (size_t i = 0; i < gather->plan.source_count; i++)
-        if (gather->flow.failure || !read_source(op, i, mode))
-            break;
+    if (gather->patching)
+        gather->phase = GATHER_PATCHING;
+    else
+        read_sources(op, mode);
     return true;
 }
 
@@ -267,10 +284,11 @@ static void read_all(tensord_op *op)
     struct gather *gather = gather_of(op);
     struct error error;
     gather->phase = GATHER_READING;
+    gather->reading_since = monotonic_now();
     if (!describe(op, &error) ||
         (!gather->plan.only_describes &&
          !(parts_route(gather->parts, op->client, BLOCK_FOR_REQUEST, &error) &&
-           read_rest(op, gather->mode, &error))))
+           read_rest(op, gather->mode, gather->search, &error))))
         flow_fail(op, &error);
 }
 
@@ -353,7 +371,7 @@ static void fail_over(tensord_op *op)
     tensord_error *cause = api_error_copy(gather->flow.failed_child->error);
     struct error gap;
     drop_reads(op, true);
-    if (read_rest(op, reads_replicas(gather) ? gather->mode : TENSORD_PEEK, &gap)) {
+    if (read_rest(op, reads_replicas(gather) ? gather->mode : TENSORD_PEEK, false, &gap)) {
         tensord_error_free(cause);
     } else if (gap.status == STATUS_UNAVAILABLE &&
                may_search_again(op, tensord_error_status(cause))) {
@@ -396,6 +414,9 @@ static void deliver(tensord_op *op)
     clean_up(op);
     if (gather_of(op)->mode == TENSORD_PEEK && !gather_of(op)->opener)
         on_confirm(op);
+    if (gather_of(op)->search && gather_of(op)->search->subscription && !gather_of(op)->patching)
+        patching_note_speed(gather_of(op)->search->subscription, op->result.received,
+                            monotonic_now() - gather_of(op)->reading_since);
     flow_succeed(op);
 }
 
@@ -428,6 +449,8 @@ static void advance(tensord_op *op)
     (gather->search ? open_found : open_given)(op);
     if (gather->phase == GATHER_OPENED && !gather->flow.failure)
         read_all(op);
+    if (gather->phase == GATHER_PATCHING && patching_advance(gather->patching))
+        read_sources(op, gather->mode);
     if (gather->phase == GATHER_READING && !gather->flow.running && !gather->flow.failed_child &&
         !gather->flow.failure)
         deliver(op);
@@ -446,6 +469,7 @@ static void release(tensord_op *op)
     free(gather->plan.sources);
     free(gather->plan.choices);
     parts_free(gather->parts);
+    patching_free(gather->patching);
     if (gather->search && !gather->opener)
         search_release(gather->search);
     op_unref(gather->opener);

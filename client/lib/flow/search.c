@@ -214,8 +214,13 @@ static bool add_source(struct search *search, const struct sighting *sighting,
     if (!text)
         return error_no_memory(error);
     size_t position = search->count++;
-    search->sources[position] = (struct source){op_key_copy(&key, text), NULL, sighting->host,
-                                                sighting->rank, .is_kept = sighting->is_kept};
+    search->sources[position] = (struct source){op_key_copy(&key, text),
+                                                NULL,
+                                                sighting->host,
+                                                sighting->rank,
+                                                sighting->bytes,
+                                                sighting->has_annex,
+                                                .is_kept = sighting->is_kept};
     struct manifest *last =
         known && position < known->source_count ? known->manifests[position] : NULL;
     bool is_same = last && sighting->edition.ranks && last->payload_size == sighting->bytes &&

@@ -14,6 +14,8 @@ struct source {
     /* From a search. */
     size_t host; /* its place among the hosts */
     uint32_t rank;
+    uint64_t bytes;
+    bool has_annex;
     bool is_kept;
     bool is_lost;
 };

@@ -8,6 +8,7 @@ struct tensord_subscription {
     _Atomic size_t references;
     const tensord_client *client; /* whose lock guards the rest; only compared */
     bool is_searching;
+    bool outruns_deltas; /* its last large read was faster than applying one */
     const char *space;
     const char *name;
     const char **hosts;

@@ -1,12 +1,9 @@
-/* Moves bytes between the caller's memory and a stage. One core cannot fill the memory bus, so a
- * large copy is cut into chunks that a few short-lived threads share. */
+/* Moves bytes between the caller's memory and a stage. */
 #include "client/lib/base/hash.h"
 #include "client/lib/memory/layout.h"
+#include "client/lib/memory/parallel.h"
 #include "client/lib/memory/spans.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 #ifdef __SSE2__
@@ -14,8 +11,6 @@
 #endif
 
 #define CHUNK_BYTES MIB
-#define BYTES_PER_THREAD (4 * MIB)
-#define THREADS_MAX 4
 #define UNCACHED_FROM (16 * MIB) /* a copy this large would only empty the cache */
 #define CACHE_LINE ((size_t)64)
 #define PAGE_BYTES (4 * KIB)
@@ -131,39 +126,17 @@ static void *work(void *argument)
     return NULL;
 }
 
-static size_t start_helpers(struct copy_job *job, pthread_t *helpers)
-{
-    cpu_set_t cpus;
-    if (job->end < 2 * BYTES_PER_THREAD || sched_getaffinity(0, sizeof(cpus), &cpus) < 0)
-        return 0;
-    size_t threads = MIN(job->end / BYTES_PER_THREAD, THREADS_MAX);
-    threads = MIN(threads, (size_t)CPU_COUNT(&cpus));
-
-    /* The program's signals are not for these threads. */
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGBUS);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    size_t count = 0;
-    while (count + 1 < threads && pthread_create(&helpers[count], NULL, work, job) == 0)
-        count++;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return count;
-}
-
 static void run(struct copy_job *job)
 {
-    if (job->end <= CHUNK_BYTES) {
+    if (job->end <= CHUNK_BYTES)
         copy_chunk(job, 0, job->end);
-        return;
-    }
-    pthread_t helpers[THREADS_MAX];
-    size_t count = start_helpers(job, helpers);
-    work(job);
-    while (count)
-        pthread_join(helpers[--count], NULL);
+    else
+        run_in_parallel(job->end, work, job);
+}
+
+void layout_copy_part_in(const struct layout *layout, uint64_t start, uint64_t end)
+{
+    copy_chunk(&(struct copy_job){.layout = layout, .is_inward = true}, start, end);
 }
 
 void layout_copy_in(const struct layout *layout)

@@ -68,6 +68,9 @@ static inline uint64_t segment_bytes(const struct segment *segment)
 /* Fills the stage from the caller's memory. */
 void layout_copy_in(const struct layout *layout);
 
+/* The same between two offsets of the stage, on this thread, and leaves the bytes in its cache. */
+void layout_copy_part_in(const struct layout *layout, uint64_t start, uint64_t end);
+
 /* Gives the caller the staged part of the first `bytes`. */
 void layout_copy_out(const struct layout *layout, uint64_t bytes);
 

@@ -58,6 +58,7 @@ struct tensord_client {
     char producer[32];            /* its name in the keys of queues */
     int64_t pushes;               /* ever sent */
     struct ordered_set producers; /* see tensor/push.c */
+    struct ordered_set snapshots; /* see tensor/delta_publish.h */
 
     struct connection connection;
     struct memory memory;

@@ -2,9 +2,9 @@
  * are busy, this thread leaves the socket to them, and only looks in now and then. */
 #include "client/lib/op/thread.h"
 
+#include "client/lib/memory/parallel.h"
 #include "client/lib/op/wait.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -102,14 +102,7 @@ static bool start(tensord_client *client, const struct tensord_thread_options *o
     if (!thread)
         return error_no_memory(error);
     thread->options = *options;
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGBUS);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    int failure = pthread_create(&thread->id, NULL, run, client);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int failure = start_quiet_thread(&thread->id, run, client);
     if (failure) {
         free(thread);
         return error_set_errno(error, failure, "cannot start the progress thread");

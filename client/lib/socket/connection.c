@@ -262,6 +262,7 @@ void connection_finish(struct connection *connection, uint64_t target,
     finish.message = text.message;
     finish.origin = text.origin;
     finish.copy_ns = (uint64_t)outcome->copy_time;
+    finish.saved_bytes = outcome->saved_bytes;
     Pb__Request request = REQUEST(FINISH, .finish = &finish, .table = outcome->site.table,
                                   .handle = outcome->site.handle);
     connection_tell(connection, &request, -1);

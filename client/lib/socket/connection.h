@@ -105,6 +105,7 @@ struct op_outcome {
     struct tensord_site site;
     const char *origin;
     int64_t copy_time;
+    uint64_t saved_bytes;
 };
 
 /* Queues a Finish that gets no answer. */

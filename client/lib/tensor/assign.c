@@ -197,8 +197,9 @@ static bool find_holder(struct assignment *assignment, const struct walk *walk,
     return true;
 }
 
-static bool select_piece(const struct walk *walk, const struct shard *holder,
-                         struct range_array *selection, struct error *error)
+/* Sets `is_diverted` in place of adding it. */
+static bool select_piece(const struct plan *plan, const struct walk *walk,
+                         const struct shard *holder, bool *is_diverted, struct error *error)
 {
     struct box box;
     uint64_t bytes;
@@ -206,7 +207,12 @@ static bool select_piece(const struct walk *walk, const struct shard *holder,
         box.starts[i] = walk->bounds[2 * i] - (holder->offset ? holder->offset[i] : 0);
         box.extents[i] = walk->in_part.extents[i];
     }
-    return box_select(holder->tensor, &box, selection, &bytes, error);
+    *is_diverted =
+        plan->divert && walk->part->route == ROUTE_DIRECT &&
+        plan->divert(plan->diverter, &(struct plan_piece){walk->part, holder, &box, &walk->in_part,
+                                                          bytes_of_piece(walk)});
+    return *is_diverted || box_select(holder->tensor, &box,
+                                      &plan->sources[holder->source].selection, &bytes, error);
 }
 
 static bool assign_part(struct assignment *assignment, const struct part *part, struct error *error)
@@ -221,12 +227,14 @@ static bool assign_part(struct assignment *assignment, const struct part *part, 
         const struct shard *holder;
         if (!find_holder(assignment, &walk, &holder, error))
             return false;
-        struct plan_source *source = holder ? &assignment->plan->sources[holder->source] : NULL;
-        struct range_array *destination = source ? &source->destination : NULL;
-        if (source && !select_piece(&walk, holder, &source->selection, error))
+        bool is_diverted = false;
+        if (holder && !select_piece(assignment->plan, &walk, holder, &is_diverted, error))
             return false;
-        if (is_in_pieces ? !place_next(&cursor, bytes_of_piece(&walk), destination, error)
-                         : source && !place_box(part, target, &walk.in_part, destination, error))
+        struct range_array *destination =
+            holder && !is_diverted ? &assignment->plan->sources[holder->source].destination : NULL;
+        if (is_in_pieces
+                ? !place_next(&cursor, bytes_of_piece(&walk), destination, error)
+                : destination && !place_box(part, target, &walk.in_part, destination, error))
             return false;
     }
     return true;

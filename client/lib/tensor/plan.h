@@ -21,6 +21,15 @@ struct plan_source {
     bool is_irreplaceable; /* no other host has some of that */
 };
 
+/* What one source has of one part. */
+struct plan_piece {
+    const struct part *part;
+    const struct shard *holder;
+    const struct box *in_holder;
+    const struct box *in_part;
+    uint64_t bytes;
+};
+
 struct plan {
     struct plan_source *sources;
     size_t source_count;
@@ -32,6 +41,11 @@ struct plan {
     const struct tensord_pick *picks;
     size_t pick_count;
     bool only_describes; /* so tensors that cannot be read are no error */
+
+    /* May be NULL. It is offered each piece that would move straight to its destination, and one
+     * that it takes is left out of the sources' lists. */
+    bool (*divert)(void *diverter, const struct plan_piece *piece);
+    void *diverter;
 
     /* With an atlas. Its owner sets `rotation` at random, and frees `choices`. */
     size_t host_count;

@@ -2,6 +2,7 @@
 
 #include "client/lib/op/call.h"
 #include "client/lib/op/watch.h"
+#include "client/lib/tensor/delta_publish.h"
 #include "client/lib/tensor/item.h"
 #include "client/lib/tensor/manifest.h"
 #include "client/lib/tensor/member.h"
@@ -23,6 +24,9 @@ static bool check(const struct tensord_publish_options *options, struct error *e
     if ((flags & TENSORD_KEEP) && options->readers)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "a tensor is either kept or for a number of readers");
+    if ((flags & TENSORD_DELTA) && (flags & TENSORD_LEND))
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a delta is made from snapshots, so it cannot be lent");
     if ((flags & TENSORD_GROUP) && (flags & TENSORD_DEAD))
         return error_set(error, STATUS_INVALID_ARGUMENT, "a group cannot be dead");
     if (!(flags & TENSORD_GROUP) && (options->items || options->tree_size || options->shard_ranks))
@@ -58,9 +62,12 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
         meta.dead = true;
         meta.bytes = 0;
     }
+    struct tensord_tensor tensor = {
+        .dtype = meta.dtype, .rank = meta.rank, .dims = meta.dims, .bytes = meta.bytes};
+    struct publish_content content = {
+        &meta, {options->user_data, options->user_data_size}, &tensor, 1};
     return (is_dead || publish_place(op, &item, meta.bytes, error)) &&
-           publish_send(op, options, &meta,
-                        (struct bytes){options->user_data, options->user_data_size}, error);
+           publish_send(op, options, &content, error);
 }
 
 static void warn_of_eviction(tensord_op *op)
@@ -83,13 +90,20 @@ static void on_done(tensord_op *op, const Pb__Done *done)
     request_conclude(op, done);
 }
 
+static void on_release(tensord_op *op)
+{
+    if (op->flags & TENSORD_DELTA)
+        snapshot_forget(op);
+}
+
 const struct op_type publish_type = {
     .name = "publish",
     .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_KEEP | TENSORD_DEAD |
-             TENSORD_GROUP,
+             TENSORD_GROUP | TENSORD_DELTA,
     .is_awaited_by_close = true,
     .start = start,
     .on_done = on_done,
+    .on_release = on_release,
 };
 
 /* For a rank's group, puts its own name in the key. */

@@ -151,7 +151,9 @@ static bool publish_plan(tensord_op *op, const struct tensord_publish_options *o
     return write_manifest(plan, op->client, options, &user_data.mark, error) &&
            place(op, plan, error) &&
            tensor_meta_init(&meta, DTYPE_UINT8, &plan->payload_size, 1, 0, error) &&
-           publish_send(op, options, &meta, marked, error);
+           publish_send(op, options,
+                        &(struct publish_content){&meta, marked, plan->tensors, plan->count},
+                        error);
 }
 
 bool publish_group(tensord_op *op, const struct tensord_publish_options *options,

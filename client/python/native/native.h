@@ -228,6 +228,7 @@ PyObject *op_count(PyObject *self, PyObject *unused);
 PyObject *op_json(PyObject *self, PyObject *unused);
 PyObject *op_reference(PyObject *self, PyObject *unused);
 PyObject *op_timing(PyObject *self, PyObject *unused);
+PyObject *op_traffic(PyObject *self, PyObject *unused);
 PyObject *op_warning(PyObject *self, PyObject *unused);
 PyObject *op_is_group(PyObject *self, PyObject *unused);
 PyObject *op_contents(PyObject *self, PyObject *unused);

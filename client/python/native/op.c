@@ -181,6 +181,7 @@ static PyMethodDef methods[] = {
     {"json", op_json, METH_NOARGS, NULL},
     {"reference", op_reference, METH_NOARGS, NULL},
     {"timing", op_timing, METH_NOARGS, NULL},
+    {"traffic", op_traffic, METH_NOARGS, NULL},
     {"warning", op_warning, METH_NOARGS, NULL},
     {"is_group", op_is_group, METH_NOARGS, NULL},
     {"contents", op_contents, METH_NOARGS, NULL},

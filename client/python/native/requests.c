@@ -100,7 +100,7 @@ NAMED_FUNCTION(connection_publish)
     if (!PARSE_NAMED(CONTENT_ARGUMENTS(options, content, group), ARGUMENT("file", as_object, &file),
                      READERS(options), FLAG("keep", options, TENSORD_KEEP),
                      ARGUMENT("keep_last", as_uint32, &options.keep_last),
-                     FLAG("more", options, TENSORD_MORE)))
+                     FLAG("more", options, TENSORD_MORE), FLAG("delta", options, TENSORD_DELTA)))
         return NULL;
     if (options.readers == 1)
         options.readers = 0; /* the default, which alone goes with `keep` */

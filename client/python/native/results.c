@@ -87,6 +87,12 @@ PyObject *op_timing(PyObject *self, PyObject *Py_UNUSED(unused))
                   : NULL;
 }
 
+PyObject *op_traffic(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const struct tensord_result *result = result_of(self);
+    return result ? Py_BuildValue("KK", result->received, result->saved) : NULL;
+}
+
 PyObject *op_warning(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const struct tensord_result *result = result_of(self);

@@ -84,6 +84,7 @@ def gather(
     got = received_of(value, opened, Ref(reference).address if reference else peer)
     beside_reads = time.perf_counter() - began - sum(Timing.of(*reads)[1:])
     got.timing = Timing.of(opened, *reads, own_copy=max(beside_reads, 0))
+    got.moved_bytes, got.saved_bytes = map(sum, zip(*(each.traffic() for each in reads)))
     got.source = read.origin()[0] or got.source  # a replica may have stood in
     if plan:
         got.missing, got.unexpected = plan.match.missing, plan.match.unexpected

@@ -161,6 +161,8 @@ class Received(_Fields):
     missing: Sequence[str] = ()  # keys of `out` that were not published
     unexpected: Sequence[str] = ()  # published keys that `out` does not have
     timing = Timing()
+    moved_bytes = 0
+    saved_bytes = 0  # that did not have to move, thanks to a delta
     _unconfirmed: tuple[_native.Op, Owner] | None = None
 
     def confirm(self) -> None:
@@ -183,6 +185,7 @@ def received_of(value: Any, opened: _native.Op, peer: str | None = None) -> Rece
     source, got.run, _, _ = opened.origin()
     got.source, got.missing, got.unexpected = source or peer, [], []
     got.timing = Timing.of(opened)
+    got.moved_bytes, _ = opened.traffic()
     return got
 
 

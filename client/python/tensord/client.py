@@ -105,6 +105,7 @@ class Client(Queues):
         keep_last: int = 0,
         ttl: float | None = None,
         lend: bool = False,
+        delta: bool = False,
         dtype: Any = None,
         group: Any = None,
         rank: int | None = None,
@@ -123,7 +124,8 @@ class Client(Queues):
         shared memory and stay unchanged until the result's `released` future is done. The tensor
         waits for `readers`, or with `keep` for any number. `keep_last` drops all but that many
         steps of the name. `dtype` casts the floating tensors. `more` lets the request share one
-        write with the next call.
+        write with the next call. With `delta`, subscribers read only what has changed since this
+        client's earlier steps of the name that are still kept.
 
         With DTensors or `Shard`s, every rank of `group` publishes its own under the same name and
         step. `group` is by default all of torch.distributed; or give `rank`, `ranks` and `run`.
@@ -134,6 +136,8 @@ class Client(Queues):
             raise InvalidArgumentError("a file cannot be lent, and has its own `group_metadata`")
         if file and (is_rank or dtype is not None):
             raise InvalidArgumentError("a file is published as it is: not cast, nor as a rank's")
+        if delta and lend:
+            raise InvalidArgumentError("a delta is made from snapshots, so it cannot be lent")
         view = None if is_rank or dtype is not None else plain(value)
         members: Group | None = None
         if not (view or file):
@@ -151,7 +155,10 @@ class Client(Queues):
         value_of: Any = functools.partial(Loan, self) if lend else ref_of
         if keep_last:
             value_of = functools.partial(with_warning, value_of)
-        op = self._connection.publish(
+        publish = self._connection.publish
+        if delta:  # with a sixteenth named argument, Python would build a dict for every call
+            publish = functools.partial(publish, delta=True)
+        op = publish(
             site=site or self._here(),
             namespace=namespace,
             name=name,
