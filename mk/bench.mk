@@ -19,7 +19,7 @@ $(BENCH)/floors: %: %.o
 $(BENCH)/count_allocations.so: %.so: %.o
 	@$(LINK) -shared -o $@ $^
 
-.PHONY: bench bench-programs bench-own-cost
+.PHONY: bench bench-quick bench-resharding bench-programs bench-own-cost
 bench-own-cost: $(BENCH)/protocol $(BENCH)/verbs_cost
 	@echo "CPU time of the protocol code alone, for each transfer:" && $(BENCH)/protocol
 	@echo "CPU time with the verbs transport, over adapters that cost nothing, for each tensor or block:"
@@ -31,3 +31,11 @@ bench-programs: tested-programs python \
 bench: bench-programs
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) $(if $(HOSTS),--hosts=$(HOSTS) --parts=rdma) \
 		$(BENCH_FLAGS)
+
+bench-quick: bench-programs
+	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --parts=sync,tcp --rounds=3 --name=quick \
+		--only='weight sync|(stream|a time), 256 MiB|first transfer|dict, 528|python round' $(BENCH_FLAGS)
+
+bench-resharding: bench-programs conda-environment
+	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --parts=resharding \
+		--python=$(CONDA_PREFIX_DIR)/bin/python $(BENCH_FLAGS)

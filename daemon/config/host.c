@@ -2,9 +2,11 @@
 
 #include "common/socket_path.h"
 
+#include <glob.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <pwd.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -12,6 +14,12 @@
 #define KEY_NAME "cluster.key"
 #define KEY_OF_SYSTEM "/etc/tensord/" KEY_NAME
 #define KEY_IN_HOME ".config/tensord/" KEY_NAME
+
+/* What one thread encrypts and sends with ease. */
+#define MEGABITS_PER_STREAM 10000
+#define STREAMS_MIN 2
+#define STREAMS_MAX 16
+#define STREAMS_AT_UNKNOWN_SPEED 4
 
 static char *join(struct bytes folder, const char *name, struct error *error)
 {
@@ -98,6 +106,39 @@ static void fill_memory(struct limit_settings *limits)
         limits->memory_per_user = limits->memory;
 }
 
+int64_t host_tcp_streams(int64_t cores, int64_t megabits)
+{
+    int64_t wanted = megabits ? howmany(megabits, MEGABITS_PER_STREAM) : STREAMS_AT_UNKNOWN_SPEED;
+    int64_t allowed = MIN(cores / 2, STREAMS_MAX);
+    return MAX(MIN(wanted, allowed), STREAMS_MIN);
+}
+
+/* 0 if none tells its speed, as in most virtual machines. */
+static int64_t fastest_interface_megabits(void)
+{
+    glob_t devices;
+    int64_t fastest = 0;
+    /* A veth or a bridge has no device, and claims 10 Gb/s whatever lies behind it. */
+    if (glob("/sys/class/net/*/device", 0, NULL, &devices) != 0)
+        return 0;
+    for (size_t i = 0; i < devices.gl_pathc; i++) {
+        *strrchr(devices.gl_pathv[i], '/') = '\0';
+        int64_t megabits = (int64_t)read_limit(devices.gl_pathv[i], "", "", "speed");
+        fastest = MAX(fastest, megabits);
+    }
+    globfree(&devices);
+    return fastest;
+}
+
+static void fill_streams(struct tcp_settings *tcp)
+{
+    cpu_set_t cpus;
+    if (tcp->streams != SETTING_AUTO)
+        return;
+    int64_t cores = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : CPU_SETSIZE;
+    tcp->streams = host_tcp_streams(cores, fastest_interface_megabits());
+}
+
 static bool fill_name(struct settings *settings, struct error *error)
 {
     char name[HOST_NAME_MAX + 1] = "";
@@ -174,6 +215,7 @@ static bool fill_key_file(struct settings *settings, const char *file, struct er
 bool host_fill_settings(struct settings *settings, const char *file, struct error *error)
 {
     fill_memory(&settings->limits);
+    fill_streams(&settings->tcp);
     return fill_name(settings, error) && fill_socket(settings, error) &&
            fill_key_file(settings, file, error);
 }

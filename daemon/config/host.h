@@ -14,3 +14,6 @@ char *host_anchor_path(const char *path, const char *file, struct error *error);
 /* The lowest memory limit of a process's cgroup and those above it, or UINT64_MAX. `membership`
  * is a file like /proc/self/cgroup, and `mount` a folder like /sys/fs/cgroup. */
 uint64_t host_cgroup_memory(const char *membership, const char *mount);
+
+/* `tcp.streams = auto`, where the fastest interface has this speed, or 0 if that is unknown. */
+int64_t host_tcp_streams(int64_t cores, int64_t megabits);

@@ -88,8 +88,8 @@ const struct key keys[] = {
 
     {TCP(encrypt), KEY_FLAG, "yes",
      RELOADS "no: tensors on new TCP links cross in the clear, as they do over RDMA."},
-    {TCP(streams), KEY_COUNT, "2",
-     RELOADS "Connections for large tensors on each new link.", 1, 16},
+    {TCP(streams), KEY_COUNT, KEY_AUTO,
+     RELOADS "Connections for large tensors on each new link. auto: by the network's speed and cores.", 1, 16},
     {TCP(congestion), KEY_TEXT, "",
      RELOADS "The congestion control of new connections. Empty: the system's."},
 

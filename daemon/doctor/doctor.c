@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "daemon/config/key_file.h"
 #include "daemon/doctor/rdma_checks.h"
+#include "daemon/doctor/tcp_trial.h"
 #include "daemon/peer/internal.h"
 #include "daemon/workers.h"
 
@@ -45,6 +46,7 @@ struct doctor {
     struct survey_wait survey;
     struct key_reading *key_reading;
     struct probe *probe;
+    struct tcp_trial *trial;
     struct dial *dial;
 };
 
@@ -154,6 +156,26 @@ static void explain_failure(const struct route *route, const struct error *failu
     checks_add(checks, name, remedy, "%s", failure->message);
 }
 
+static void on_trial_done(void *owner)
+{
+    struct doctor *doctor = owner;
+    doctor->trial = NULL;
+    dial_afresh(doctor);
+}
+
+/* One at a time, so that doctors cannot fill a link. */
+static bool start_trial(struct doctor *doctor)
+{
+    const struct link *link = working_link(doctor->route->peer);
+    const struct doctor *other;
+    LIST_FOREACH (other, &doctor->peers->doctors, in_peers)
+        if (other->trial)
+            return false;
+    if (link && !link->terms.uses_rdma)
+        doctor->trial = tcp_trial_start(doctor->route, doctor->checks, on_trial_done, doctor);
+    return doctor->trial;
+}
+
 static void on_probed(void *owner, struct route *route, const struct error *failure,
                       int64_t round_trip)
 {
@@ -171,7 +193,7 @@ static void on_probed(void *owner, struct route *route, const struct error *fail
         check_transport(doctor, peer->link);
     if (peer == doctor->peers->local)
         end_soon(doctor);
-    else
+    else if (!start_trial(doctor))
         dial_afresh(doctor);
 }
 
@@ -328,11 +350,15 @@ static void give_up_step(struct doctor *doctor)
                   doctor->route->text, limit.text);
         explain_failure(doctor->route, &error, doctor->checks);
     }
+    if (doctor->trial)
+        checks_add(doctor->checks, "speed", "try a longer --timeout",
+                   "the link to %s was not measured within %s", doctor->route->text, limit.text);
     if (doctor->dial)
         checks_add(doctor->checks, "peer key", REACH_REMEDY,
                    "%s did not answer a new connection within %s", doctor->route->text, limit.text);
     survey_wait_cancel(&doctor->survey);
     probe_cancel(doctor->probe);
+    tcp_trial_cancel(doctor->trial);
     dial_cancel(doctor->dial);
 }
 

@@ -238,10 +238,9 @@ struct tcp_socket *connection_into_lane(struct control_connection *connection, b
     struct tcp_socket *socket = NULL;
     if (connection->is_jammed || byte_queue_size(&connection->output)) {
         error_set(error, STATUS_UNAVAILABLE, "the connection was lost");
-    } else {
+    } else if (tcp_socket_become_lane(connection->socket, encrypt, error)) {
         socket = connection->socket;
         connection->socket = NULL;
-        tcp_socket_become_lane(socket, encrypt);
     }
     connection_free(connection);
     return socket;

@@ -329,6 +329,9 @@ extern const struct channel_events link_channel_events;
 void link_flush(evutil_socket_t fd, short what, void *argument);
 void link_ping(struct link *link, uint64_t number);
 
+/* Sends about this many bytes that mean nothing, in PINGs that nobody waits for. */
+void link_send_ballast(struct link *link, uint64_t bytes);
+
 /* What the other end can do. The argument is a link. */
 uint64_t link_features(void *argument);
 

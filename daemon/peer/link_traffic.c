@@ -59,6 +59,15 @@ void link_ping(struct link *link, uint64_t number)
     send_message(link, &(struct wire_message){.type = WIRE_PING, .number = number}, false);
 }
 
+void link_send_ballast(struct link *link, uint64_t bytes)
+{
+    static uint8_t zeros[128 * KIB];
+    struct wire_message ping = {
+        .type = WIRE_PING, .number = PING_KEEP_ALIVE, .text = {zeros, sizeof(zeros)}};
+    for (uint64_t sent = 0; sent < bytes; sent += sizeof(zeros))
+        send_message(link, &ping, false);
+}
+
 static enum exposure expose(void *argument, struct inbound *inbound, struct error *error)
 {
     struct link *link = argument;

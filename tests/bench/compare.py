@@ -15,8 +15,9 @@ import costs  # noqa: E402
 import rdma_jobs  # noqa: E402
 import release_jobs  # noqa: E402
 import report  # noqa: E402
+import sync_jobs  # noqa: E402
 import tcp_jobs  # noqa: E402
-from harness.host import Host, agent_host, ssh_host  # noqa: E402
+from harness.host import Host, agent_host, namespace_hosts, ssh_host  # noqa: E402
 from lab.guests import Lab  # noqa: E402
 from measuring import measure  # noqa: E402
 
@@ -25,7 +26,10 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--only", default="", help="a regular expression for the titles to run")
-    parser.add_argument("--parts", default="tcp,rdma", help="any of tcp, rdma and release")
+    parser.add_argument("--parts", default="tcp,sync,rdma", help="also resharding and release")
+    parser.add_argument("--congestion", default="reno", help="for every contender")
+    parser.add_argument("--python", default=sys.executable, help="with FSDP2, for resharding")
+    parser.add_argument("--name", help="of the files that it writes; default: the parts")
     parser.add_argument("--release", type=lambda path: Path(path).resolve(), help="its build")
     parser.add_argument("--rounds", type=int, help="default: 5 on TCP (round trips 15), 9 on RDMA")
     parser.add_argument("--seconds", type=float, help="of each run; default: 0.5 and 1.5")
@@ -57,8 +61,23 @@ class Comparison:
         # In a network of their own, all get one congestion control and none can be reached.
         unshare = ("unshare", "--net") + (("--map-root-user",) if os.geteuid() else ())
         with agent_host("here", build, "127.0.0.1", unshare) as host:
-            host.run("ip link set lo up; echo reno >/proc/sys/net/ipv4/tcp_congestion_control")
+            host.run("ip link set lo up")
+            self.choose_congestion(host)
             yield host
+
+    def choose_congestion(self, host):
+        host.run(f"echo {self.options.congestion} >/proc/sys/net/ipv4/tcp_congestion_control")
+
+    def run_sync(self):
+        with namespace_hosts(self.options.build) as hosts, contextlib.ExitStack() as stack:
+            for host in hosts:
+                self.choose_congestion(host)
+            self.run_jobs(sync_jobs.jobs(hosts, stack), hosts[:1], 5, 5, 0)
+
+    def run_resharding(self):
+        with self.local_host(self.options.build) as host, contextlib.ExitStack() as stack:
+            job = sync_jobs.resharding_job(host, self.options.python, stack)
+            self.run_jobs([job], [host], 5, 5, 0)
 
     def run_release(self):
         with contextlib.ExitStack() as stack:
@@ -97,7 +116,10 @@ class Comparison:
             self.run_cost("rdma idle daemon", costs.idle, hosts, rdma_jobs.RDMA)
 
     def save(self):
-        stem = self.options.build / f"bench-{self.options.parts.replace(',', '-')}"
+        stem = (
+            self.options.build
+            / f"bench-{self.options.name or self.options.parts.replace(',', '-')}"
+        )
         stem.with_suffix(".json").write_text(json.dumps(self.results, indent=1))
         if self.results["jobs"]:
             report.plot(self.results["jobs"], stem.with_suffix(".png"))

@@ -61,8 +61,6 @@ static SSL *start_tls(int fd, bool is_server)
 {
     SSL_CTX *context = SSL_CTX_new(TLS_method());
     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
-    SSL_CTX_set_read_ahead(context, 1);
-    SSL_CTX_set_default_read_buffer_len(context, 256 * KIB);
     if (is_server) {
         EVP_PKEY *key = EVP_EC_gen("P-256");
         X509 *certificate = X509_new();
@@ -74,7 +72,9 @@ static SSL *start_tls(int fd, bool is_server)
         SSL_CTX_use_PrivateKey(context, key);
     }
     SSL *tls = SSL_new(context);
-    SSL_set_fd(tls, fd);
+    BIO *batches = BIO_push(BIO_new(BIO_f_buffer()), BIO_new_socket(fd, BIO_NOCLOSE));
+    BIO_set_buffer_size(batches, 256 * KIB);
+    SSL_set_bio(tls, batches, batches);
     require((is_server ? SSL_accept(tls) : SSL_connect(tls)) == 1, "shake hands");
     return tls;
 }
@@ -106,6 +106,7 @@ static void send_tls(int fd)
     require(SSL_read_ex(tls, &go, 1, &moved), "read");
     for (size_t i = 0; i < count; i++)
         require(SSL_write_ex(tls, source, size, &moved), "write");
+    require(BIO_flush(SSL_get_wbio(tls)) > 0, "write");
     free(source);
 }
 
@@ -117,7 +118,7 @@ static int64_t time_tls(void)
 
     int64_t start = monotonic_now();
     size_t moved;
-    require(SSL_write_ex(tls, "!", 1, &moved), "write");
+    require(SSL_write_ex(tls, "!", 1, &moved) && BIO_flush(SSL_get_wbio(tls)) > 0, "write");
     for (size_t i = 0; i < count; i++)
         for (size_t at = 0; at < size; at += moved)
             require(SSL_read_ex(tls, destination + at, size - at, &moved), "read");

@@ -15,6 +15,7 @@ class Run:
 
     seconds: float
     p99: float | None = None
+    moved: float | None = None  # bytes, where that is not simply the size
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Job:
     is_round_trip: bool = False
     least_count: int = 4
     has_company: bool = False  # other work runs too, so the hosts' CPU time says nothing
+    fixed_count: int = 0  # for long runs: no trial runs, and so no CPU time or memory
 
 
 def busy_seconds(hosts):
@@ -78,10 +80,12 @@ def peak_memory_of(action, hosts):
 class Contender:
     def __init__(self, job, run, hosts, seconds):
         self.job, self.run, self.hosts = job, run, hosts
+        self.runs, self.count, self.memory = [], job.fixed_count, None
+        if job.fixed_count:
+            return
         count = max(job.least_count, int(seconds / 4 / run(job.least_count).seconds))
         second, self.memory = peak_memory_of(lambda: run(count), hosts)
         self.count = max(2 * job.least_count, int(seconds / second.seconds))
-        self.runs = []
 
     def take_turn(self):
         self.runs.append(self.run(self.count))
@@ -100,13 +104,14 @@ class Contender:
     def summary(self):
         times = [run.seconds for run in self.runs]
         tails = [run.p99 for run in self.runs if run.p99]
-        cost = None if self.job.has_company else self.cpu_seconds_each()
+        cost = None if self.job.has_company or self.job.fixed_count else self.cpu_seconds_each()
         return {
             "seconds": statistics.median(times),
             "runs": times,
             "p99_seconds": statistics.median(tails) if tails else None,
             "p99_runs": tails,
             "count": self.count,
+            "moved_bytes": self.runs[-1].moved,
             "cpu_seconds_each": cost,
             "cpu_seconds_per_gib": cost and cost * GIB / self.job.size,
             "memory_bytes": self.memory,

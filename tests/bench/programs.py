@@ -1,9 +1,11 @@
-"""Contenders that are programs: tensorctl bench, UCX, perftest and a bare TLS stream."""
+"""Contenders that are programs: tensorctl bench, PyTorch's ranks, UCX, perftest and bare loops."""
 
 import contextlib
 import itertools
 import json
 import math
+import sys
+from pathlib import Path
 
 from harness.checks import eventually
 from harness.daemon import Daemon
@@ -76,6 +78,34 @@ class Tensord(contextlib.ExitStack):
                 process.wait()
             self.source.ctl("clear", "tensorctl-bench/", *space)
             return result
+
+        return run
+
+
+class Ranks:
+    """PyTorch processes that stay, since starting one takes longer than any run. See rank.py."""
+
+    def __init__(self, script, tensord, stack, python=sys.executable, each=1):
+        argv, folder = [python, Path(__file__).with_name(script)], tensord.reader.host.scratch()
+        pairs = [(tensord.reader, tensord.source)] * each + [
+            (tensord.source, tensord.reader)
+        ] * each
+        self.ranks = []
+        for rank, (own, other) in enumerate(pairs):
+            interface = "lo" if own.host is other.host else "eth0"
+            env = {"GLOO_SOCKET_IFNAME": interface, "TP_SOCKET_IFNAME": interface}
+            env["PYTHONPATH"] = f"{own.host.build}/python"
+            arguments = [rank, len(pairs), folder, own.socket, other.address]
+            self.ranks.append(own.host.spawn([*argv, *arguments], env=env))
+            stack.callback(self.ranks[-1].kill)
+
+    def job(self, job, **arguments):
+        def run(count):
+            request = json.dumps({"job": job, "count": count, **arguments}).encode() + b"\n"
+            for process in self.ranks:
+                process.write(request)
+            answers = [json.loads(process.readline(PATIENCE)) for process in self.ranks]
+            return Run(**answers[0])
 
         return run
 

@@ -2,7 +2,7 @@
 
 from measuring import Job, Target
 from programs import Tensord
-from tcp_jobs import KIB, MIB, PLAIN, Torch, dict_size
+from tcp_jobs import KIB, MIB, PLAIN, dict_size, torch_ranks
 
 NAMES = "this tree", "release"
 
@@ -19,7 +19,7 @@ def jobs(hosts, stack):
     encrypted = [
         stack.enter_context(Tensord((host, host), {"daemon.transport": "tcp"})) for host in hosts
     ]
-    torch = [Torch(host, each, stack) for host, each in zip(hosts, plain, strict=True)]
+    torch = [torch_ranks(each, stack) for each in plain]
     trips = {"is_round_trip": True, "least_count": 200}
 
     yield beside_release("C round trip", 8, [each.round_trips() for each in plain], **trips)

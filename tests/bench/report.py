@@ -32,10 +32,15 @@ def job_table(job):
             speed, cpu = "", time_text(figures["cpu_seconds_each"])
         else:
             speed = f"{job['size'] / seconds / 1e6:.1f}"
-            cpu = f"{figures['cpu_seconds_per_gib']:.2f}"
+            cpu = f"{cost:.2f}" if (cost := figures["cpu_seconds_per_gib"]) else ""
         spread, tail = f"{(max(runs) - min(runs)) / seconds:.0%}", time_text(figures["p99_seconds"])
-        memory = figures["memory_bytes"] // MIB
+        memory = "" if figures["memory_bytes"] is None else figures["memory_bytes"] // MIB
         lines.append(row(name, time_text(seconds), speed, spread, tail, cpu, memory))
+    for name, figures in job["contenders"].items():
+        if (figures["moved_bytes"] or job["size"]) < job["size"] / 2:
+            lines.append(
+                f"  {name} moves 1/{job['size'] / figures['moved_bytes']:.0f} of the bytes"
+            )
     for ratio in job["ratios"]:
         line = f"  {ratio['ours']} is {ratio['speed_ratio']:.2f} times as fast as {ratio['beside']}"
         line += " at p99" if ratio["of"] == "p99" else ""

@@ -1,71 +1,64 @@
 """The comparisons on one machine: TCP over loopback, and mapping."""
 
-import json
-import sys
-from pathlib import Path
-
 from measuring import Job, Run, Target
-from programs import PATIENCE, Tensord, floor, ucx
+from programs import Ranks, Tensord, floor, ucx
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 UCX_OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "UCX_RNDV_SCHEME": "put_zcopy"}
 PLAIN = {"daemon.transport": "tcp", "tcp.encrypt": False}
 
 
-class Torch:
-    """Two processes that stay, since starting PyTorch takes longer than any run."""
-
-    def __init__(self, host, tensord, stack):
-        env = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
-        env["PYTHONPATH"] = f"{host.build}/python"
-        script, folder = Path(__file__).with_name("torch_rank.py"), host.scratch()
-        pairs = ((tensord.reader, tensord.source), (tensord.source, tensord.reader))
-        self.ranks = [
-            host.spawn([sys.executable, script, rank, folder, own.socket, other.address], env=env)
-            for rank, (own, other) in enumerate(pairs)
-        ]
-        for process in self.ranks:
-            stack.callback(process.kill)
-        self.job("gloo_ping")(1)
-
-    def job(self, job, **arguments):
-        def run(count):
-            for process in self.ranks:
-                process.write(
-                    json.dumps({"job": job, "count": count, **arguments}).encode() + b"\n"
-                )
-            answers = [json.loads(process.readline(PATIENCE)) for process in self.ranks]
-            return Run(**answers[0])
-
-        return run
+def torch_ranks(tensord, stack):
+    ranks = Ranks("torch_rank.py", tensord, stack)
+    ranks.job("gloo_ping")(1)
+    return ranks
 
 
-def stream_job(hosts, plain, encrypted, torch, size, depth):
-    is_large = size >= 16 * MIB
+def small_stream_job(hosts, plain, encrypted, torch, size, depth):
     contenders = {
         "tensord lent": plain.stream(size, depth),
         "tensord copied": plain.stream(size, depth, "--copy"),
         "tensord TLS": encrypted.stream(size, depth),
         "Gloo": torch.job("gloo_stream", size=size, depth=depth, ways=1),
-        "UCX": ucx(hosts, UCX_OVER_TCP, size, 1 if is_large else depth),
+        "UCX": ucx(hosts, UCX_OVER_TCP, size, depth),
     }
-    targets = [
-        Target("tensord lent", ("Gloo", "UCX"), 1.7 if is_large else None),
-        Target("tensord copied", ("Gloo", "UCX"), 1.1 if is_large else None),
-    ]
-    if is_large:
-        contenders["Gloo, 2 groups"] = torch.job("gloo_stream", size=size, depth=depth, ways=2)
-        contenders["OpenSSL"] = floor(hosts[0], "tls", size)
-        contenders["bare sendfile"] = floor(hosts[0], "sendfile", size)
-        targets += [
-            Target("tensord TLS", ("OpenSSL",), 0.9),
-            Target("tensord lent", ("Gloo, 2 groups",), None),
-            Target("tensord lent", ("bare sendfile",), None),
-            Target("bare sendfile", ("Gloo", "UCX"), None),
-        ]
+    targets = [Target(f"tensord {way}", ("Gloo", "UCX"), None) for way in ("lent", "copied")]
     if size == 4 * KIB:
         targets.append(Target("tensord copied", ("Gloo",), 5))
     return Job("tcp stream", size, contenders, targets, least_count=2 * depth)
+
+
+def large_stream_job(hosts, torch, encrypted_torch, size, depth):
+    shape, peers = {"size": size, "depth": depth}, ("Gloo, 2 groups", "UCX")
+    contenders = {
+        "tensord lent": torch.job("tensord_stream", lend=True, **shape),
+        "tensord copied": torch.job("tensord_stream", lend=False, **shape),
+        "Gloo, 2 groups": torch.job("gloo_stream", ways=2, **shape),
+        "UCX": ucx(hosts, UCX_OVER_TCP, size, 1),
+    }
+    targets = [Target("tensord lent", peers, 1.2), Target("tensord copied", peers, 1)]
+    if depth > 1:
+        contenders |= {
+            "tensord TLS": encrypted_torch.job("tensord_stream", lend=True, **shape),
+            "bare TLS": floor(hosts[0], "tls", size),
+            "bare sendfile": floor(hosts[0], "sendfile", size),
+        }
+        targets += [
+            Target("tensord TLS", ("bare TLS",), 0.95 if size >= 256 * MIB else None),
+            Target("tensord TLS", peers, None),
+            Target("tensord lent", ("bare sendfile",), None),
+        ]
+    name = "tcp stream" if depth > 1 else "tcp one at a time"
+    return Job(name, size, contenders, targets, fixed_count=2 * GIB // size)
+
+
+def first_transfer_job(torch):
+    ways = {
+        name: torch.job("first_transfer", size=GIB, by_gloo=name != "tensord")
+        for name in ("tensord", "Gloo, 2 groups")
+    }
+    targets = [Target("tensord", ("Gloo, 2 groups",), 2)]
+    return Job("tcp first transfer", GIB, ways, targets, fixed_count=1)
 
 
 def dict_size(largest):
@@ -117,12 +110,15 @@ def round_trip_jobs(hosts, plain, encrypted, torch, encrypted_torch):
 def jobs(hosts, stack):
     plain = stack.enter_context(Tensord(hosts, PLAIN))
     encrypted = stack.enter_context(Tensord(hosts, {"daemon.transport": "tcp"}))
-    torch, encrypted_torch = (Torch(hosts[0], each, stack) for each in (plain, encrypted))
+    torch, encrypted_torch = (torch_ranks(each, stack) for each in (plain, encrypted))
 
     yield from round_trip_jobs(hosts, plain, encrypted, torch, encrypted_torch)
-    depths = {4 * KIB: 1024, 64 * KIB: 64, MIB: 8, 16 * MIB: 2, 256 * MIB: 2, GIB: 2}
-    for size, depth in depths.items():
-        yield stream_job(hosts, plain, encrypted, torch, size, depth)
+    for size, depth in {4 * KIB: 1024, 64 * KIB: 64, MIB: 8}.items():
+        yield small_stream_job(hosts, plain, encrypted, torch, size, depth)
+    for size in 16 * MIB, 256 * MIB, GIB:
+        for depth in 2, 1:
+            yield large_stream_job(hosts, torch, encrypted_torch, size, depth)
+    yield first_transfer_job(torch)
     yield dict_job(torch, encrypted_torch, 256 * KIB, 2)
     yield dict_job(torch, encrypted_torch, 4 * MIB, 1.25)
 

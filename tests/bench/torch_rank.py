@@ -1,31 +1,31 @@
-"""One of the two PyTorch processes. Rank 0 reads and keeps the time; rank 1 is the source.
+"""Streams, round trips and dicts between two PyTorch processes."""
 
-Each line of input is {"job", "count", ...}, and gets a line of JSON back when the job is done.
-"""
-
-import datetime
 import itertools
-import json
 import statistics
-import sys
 import time
 
 import tensord
 import torch
 import torch.distributed as dist
+from rank import (
+    FOLDER,
+    IS_READER,
+    OTHER,
+    PEER,
+    RANK,
+    SOCKET,
+    content,
+    move_by_gloo,
+    post_to_gloo,
+    serve,
+    steps,
+    timed,
+    verify,
+)
 from torch.distributed import rpc
 
-RANK, FOLDER, SOCKET, PEER = int(sys.argv[1]), *sys.argv[2:]
-OTHER = 1 - RANK
-IS_READER = RANK == 0
 DTYPES = (torch.float32, torch.float16, torch.int64, torch.uint8)
-steps = itertools.count()
 offered = {}
-
-
-def content(size, dtype, salt):
-    period = (torch.arange(min(size, 251 * 8)) + salt).to(torch.uint8)
-    return period.repeat(-(-size // len(period)))[:size].clone().view(dtype)
 
 
 def state_dict(largest):
@@ -33,44 +33,80 @@ def state_dict(largest):
     return {f"layer.{i}": content(next(sizes), DTYPES[i % 4], i) for i in range(1000)}
 
 
-def verify(got, wanted):
-    assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8)), "wrong bytes"
-
-
-def timed(count, once, warm_up=2):
-    for _ in range(warm_up):
-        once()
-    dist.barrier()
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        once()
-        times.append(time.perf_counter() - start)
-    return {"seconds": statistics.median(times), "p99": sorted(times)[int(0.99 * count)]}
-
-
-def gloo_stream(count, size, depth, ways):
-    wanted = content(size, torch.uint8, 1)
-    buffers = [torch.zeros_like(wanted) if IS_READER else wanted for _ in range(depth)]
-    parts = [list(zip(buffer.chunk(ways), groups, strict=False)) for buffer in buffers]
-    post = dist.irecv if IS_READER else dist.isend
+def timed_stream(count, depth, start_one):
+    """`start_one` takes a slot, and returns a function that waits for the transfer."""
 
     def move(total):
-        window = [[] for _ in range(depth)]
+        window = [None] * depth
         for number in range(total + depth):
             slot = number % depth
-            for work in window[slot]:
-                work.wait()
-            pieces = parts[slot] if number < total else []
-            window[slot] = [post(part, OTHER, group, tag=slot) for part, group in pieces]
+            if window[slot]:
+                window[slot]()
+            window[slot] = start_one(slot) if number < total else None
 
     move(depth)
     dist.barrier()
     start = time.perf_counter()
     move(count)
-    seconds = (time.perf_counter() - start) / count
+    return {"seconds": (time.perf_counter() - start) / count}
+
+
+def gloo_stream(count, size, depth, ways):
+    wanted = content(size, torch.uint8, 1)
+    buffers = [torch.zeros_like(wanted) if IS_READER else wanted for _ in range(depth)]
+
+    def start_one(slot):
+        works = post_to_gloo(buffers[slot], ways, slot)
+        return lambda: [work.wait() for work in works]
+
+    result = timed_stream(count, depth, start_one)
     verify(buffers[0], wanted)
-    return {"seconds": seconds}
+    return result
+
+
+def tensord_stream(count, size, depth, lend):
+    """The source learns that a snapshot has been read as Gloo's does: from the reader."""
+    wanted = content(size, torch.uint8, 1)
+    with tensord.connect(SOCKET) as td:
+        if IS_READER:
+            buffers = [td.empty((size,), torch.uint8).zero_() for _ in range(depth)]
+        else:
+            buffers = [td.empty((size,), torch.uint8).copy_(wanted) if lend else wanted]
+
+        def start_one(slot):
+            step = next(steps)
+            if IS_READER:
+                received = td.receive_async(PEER, "stream", step, out=buffers[slot])
+                if lend:
+                    return received.result
+                return lambda: (received.result(), td.publish("read", None, step))
+            published = td.publish("stream", buffers[0], step, lend=lend)
+            return published.released.result if lend else lambda: td.receive(PEER, "read", step)
+
+        result = timed_stream(count, depth, start_one)
+        verify(buffers[0], wanted)
+        dist.barrier()
+    return result
+
+
+def first_transfer(count, size, by_gloo):
+    """Into memory that has never been touched, and for tensord with new clients."""
+    wanted, times = content(size, torch.uint8, 1), []
+    for _ in range(count):
+        with tensord.connect(SOCKET) as td:
+            got, step = wanted, next(steps)
+            dist.barrier()
+            start = time.perf_counter()
+            if by_gloo:
+                move_by_gloo(got := torch.empty_like(wanted) if IS_READER else wanted)
+            elif IS_READER:
+                got = td.receive(PEER, "first", step)
+            else:
+                td.publish("first", wanted, step)
+            times.append(time.perf_counter() - start)
+            dist.barrier()
+            verify(got, wanted)
+    return {"seconds": statistics.median(times)}
 
 
 def gloo_ping(count):
@@ -174,7 +210,10 @@ def rpc_dict(count, largest):
         if IS_READER:
             got.update(rpc.rpc_sync("rank1", fetch_offered))
 
-    return timed_dict(count, offered, move, lambda: got)
+    result = timed_dict(count, offered, move, lambda: got)
+    dist.barrier()
+    offered.clear()
+    return result
 
 
 def tensord_dict(count, largest, lend):
@@ -198,18 +237,9 @@ def tensord_dict(count, largest, lend):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    patience = datetime.timedelta(minutes=30)
-    dist.init_process_group("gloo", f"file://{FOLDER}/gloo", patience, world_size=2, rank=RANK)
-    groups = [dist.group.WORLD, dist.new_group()]
     # These two keep RPC off shared memory, as it would be between hosts.
     options = rpc.TensorPipeRpcBackendOptions(
         init_method=f"file://{FOLDER}/rpc", _transports=["uv"], _channels=["basic"]
     )
     rpc.init_rpc(f"rank{RANK}", rank=RANK, world_size=2, rpc_backend_options=options)
-    for line in sys.stdin:
-        request = json.loads(line)
-        result = globals()[request.pop("job")](**request)
-        dist.barrier()
-        offered.clear()
-        print(json.dumps(result), flush=True)
+    serve(globals())

@@ -1,10 +1,13 @@
 """`tensorctl doctor`: a check passes only if what it names works."""
 
 import json
+import re
 import socket
+from contextlib import closing
 
 import pytest
-from harness import eventually
+from harness import Cluster, eventually
+from harness.host import namespace_hosts
 from harness.scenes import transfer
 from operating import KEY, OTHER_KEY, failed_checks, reload, stuck_on
 
@@ -16,6 +19,19 @@ def test_doctor_passes_a_healthy_pair(pair, transport):
     names = {check["check"] for check in checks}
     assert names >= {"key", "settings", "listen", "reachability", "peer key"}
     assert (names >= {"path", "RDMA write"}) == (transport == "rdma")
+    assert (names >= {"speed", "encryption", "window"}) == (transport != "rdma")
+
+
+@pytest.mark.root
+def test_doctor_measures_a_shaped_link_and_says_what_encryption_costs(host):
+    with namespace_hosts(host.build) as hosts, closing(Cluster(hosts, "tcp")) as cluster:
+        hosts[0].run("tc qdisc add dev eth0 root tbf rate 20mbit burst 8k latency 500ms")
+        here, there = cluster.pair()
+        checks = here.ctl_json("doctor", there.address)["checks"]
+    details = {check["check"]: check["detail"] for check in checks}
+    assert 0 < float(re.search(r"at ([\d.]+) Gb/s", details["speed"])[1]) <= 0.02
+    assert "s of CPU for each GB" in details["encryption"]
+    assert "net.ipv4.tcp_" in details["window"]
 
 
 def test_doctor_names_each_broken_thing(local, host):

@@ -1,6 +1,7 @@
 """A job across two hosts, which are network namespaces with homes and names of their own."""
 
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -135,3 +136,11 @@ def test_a_daemon_that_other_hosts_cannot_reach_is_named(torch, a):
     store.set("tensord/members/1/1", '["192.0.2.2:7470", "another host", ""]')
     with pytest.raises(tensord.FailedPreconditionError, match="rank 0 listens only"):
         a.addresses(store, rank=0, ranks=2)
+
+
+@pytest.mark.parametrize("flags", [[], ["--trusted-network"]])
+def test_only_jobs_on_a_trusted_network_send_in_the_clear(flags):
+    run = [sys.executable, "-m", "tensord", *flags]
+    doctor = f'{" ".join(run)} {tensord.daemon.program("tensorctl")} doctor "$TENSORD_ADDRESS"'
+    printed = subprocess.check_output([*run, "sh", "-c", doctor], env=os.environ | KEY, text=True)
+    assert ("in the clear" in printed, "s of CPU" in printed) == (bool(flags), not flags)

@@ -165,3 +165,23 @@ def test_a_failure_with_causes_reaches_the_reader_through_an_old_daemon(new, dae
     sockets = [daemons[each].socket for each in order]
     report = run(sys.executable, "-c", program, *sockets, env=new.package)
     assert "ValueError: the outer one" in report and 'File "<string>", line 6' in report
+
+
+def test_an_old_reader_gets_the_whole_of_a_step_that_has_a_delta(new, daemons, tmp_path):
+    program = """if True:
+        import sys, numpy, tensord
+        td, x = tensord.connect(sys.argv[1]), numpy.arange(1 << 20, dtype="i4")
+        for step in range(2):
+            x[7] = step
+            td.publish("x", x, step, keep=True, delta=True)
+            td.publish("group", {"x": x}, step, keep=True, delta=True)
+    """
+    run(sys.executable, "-c", program, daemons["new"].socket, env=new.package)
+    wanted = np.arange(1 << 20, dtype="i4")
+    wanted[7] = 1
+    source = daemons["new"].address
+    assert np.array_equal(get_array(daemons["old"], source, "x", "--step", 1), wanted)
+    for reader, daemon in daemons.items():
+        daemon.ctl("get", source, "group", "--step", 1, "-o", tmp_path / f"{reader}.safetensors")
+    files = [(tmp_path / f"{reader}.safetensors").read_bytes() for reader in daemons]
+    assert files[0] == files[1] and files[0].endswith(wanted.tobytes())

@@ -12,6 +12,8 @@
 
 #define DEFAULT_WINDOW GIB
 #define PIECES_PER_WINDOW 4
+/* A piece is on its way while the next is copied, so they are kept small. */
+#define PIECE_BYTES_ENOUGH (16 * MIB)
 #define PIECE_ITEMS_MAX 4096
 
 enum writer_phase {
@@ -447,8 +449,9 @@ static bool add_item(tensord_op *op, const struct tensord_item *item,
     if (!piece_add(writer->filling, item, meta, block, data, error))
         return false;
     writer->held += meta->bytes;
-    if (writer->filling->bytes >= writer->window / PIECES_PER_WINDOW ||
-        writer->filling->count >= PIECE_ITEMS_MAX)
+    uint64_t enough = MIN(writer->window / PIECES_PER_WINDOW, PIECE_BYTES_ENOUGH);
+    enough = MAX(enough, writer->window / UNREAD_PIECES_MAX);
+    if (writer->filling->bytes >= enough || writer->filling->count >= PIECE_ITEMS_MAX)
         seal(op);
     op_run_task(op);
     return true;

@@ -1,10 +1,12 @@
 #include "client/lib/memory/pages.h"
 
+#include "client/lib/memory/parallel.h"
 #include "common/aligned_map.h"
 #include "common/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,6 +17,8 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+
+#define FILL_PART (2 * HUGE_PAGE_SIZE)
 
 size_t pages_page_size(void)
 {
@@ -46,13 +50,18 @@ bool pages_map(int fd, size_t size, int protection, struct pages *pages, struct 
            error_set_errno(error, errno, "cannot map %s of shared memory", text_of_size(size).text);
 }
 
+static bool lack_memory(struct pages pages, struct error *error)
+{
+    return error_set(error, STATUS_RESOURCE_EXHAUSTED, "cannot get %s of memory",
+                     text_of_size(pages.size).text);
+}
+
 bool pages_touch(struct pages pages, struct error *error)
 {
     if (madvise(pages.base, pages.size, MADV_POPULATE_WRITE) == 0)
         return true;
     if (errno == ENOMEM || errno == EFAULT || errno == EHWPOISON)
-        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "cannot get %s of memory",
-                         text_of_size(pages.size).text);
+        return lack_memory(pages, error);
     /* Before Linux 5.14, or in a sandbox. Reading a hole in a memfd fills it too. */
     for (size_t at = 0, step = pages_page_size(); at < pages.size; at += step)
         (void)*(volatile uint8_t *)(pages.base + at);
@@ -71,10 +80,32 @@ static void make_huge(struct pages pages)
     }
 }
 
+struct fill_job {
+    struct pages pages;
+    _Atomic size_t next;
+    atomic_bool has_failed;
+};
+
+static void *fill_parts(void *argument)
+{
+    struct fill_job *job = argument;
+    for (size_t at; (at = atomic_fetch_add(&job->next, FILL_PART)) < job->pages.size;) {
+        struct pages part = {job->pages.base + at, MIN(FILL_PART, job->pages.size - at)};
+        struct error error;
+        make_huge(part);
+        if (!pages_touch(part, &error)) {
+            atomic_store(&job->has_failed, true);
+            break;
+        }
+    }
+    return NULL;
+}
+
 bool pages_fill(struct pages pages, struct error *error)
 {
-    make_huge(pages);
-    return pages_touch(pages, error);
+    struct fill_job job = {.pages = pages};
+    run_in_parallel(pages.size, fill_parts, &job);
+    return !job.has_failed || lack_memory(pages, error);
 }
 
 int pages_create(size_t size, struct pages *pages, struct error *error)

@@ -61,6 +61,13 @@ def _parse_run() -> argparse.Namespace:
         metavar="SECTION.KEY=VALUE",
         help="a setting of the daemon",
     )
+    parser.add_argument(
+        "--trusted-network",
+        dest="set",
+        action="append_const",
+        const=("tcp.encrypt", "no"),
+        help="send tensors over TCP in the clear, which is several times as fast; use it on all hosts",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="and its arguments")
     options = parser.parse_args()
     if options.command[:1] == ["--"]:

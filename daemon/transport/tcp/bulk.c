@@ -8,6 +8,7 @@
  * sender says that it still held the source when FRAME_READ came. */
 #include "daemon/transport/tcp/internal.h"
 #include "daemon/transport/tcp/pump.h"
+#include "daemon/transport/tcp/window.h"
 
 #include <errno.h>
 #include <event2/event.h>
@@ -15,12 +16,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* A lane's unanswered bytes. A cancel waits for them, so the window shrinks on a slow path. */
-#define WINDOW_MIN (512 * KIB)
-#define WINDOW_START (4 * MIB)
-#define WINDOW_MAX (8 * MIB)
-#define QUEUEING_DELAY_MAX (50 * MILLISECOND)
-#define CHUNKS_IN_WINDOW 4
 /* Less than this is not worth a second lane, nor the round trip that lending costs. */
 #define CHUNK_WORTHWHILE (256 * KIB)
 
@@ -30,6 +25,7 @@ struct outgoing_chunk {
     int64_t posted_at;
     uint32_t size;
     bool is_lent;
+    bool filled_window;
 };
 
 struct incoming_chunk {
@@ -59,22 +55,11 @@ struct bulk {
     int notify_fd;
     struct event *notified;
     uint64_t chunks_posted;
-    uint64_t window;
-    int64_t shortest_delay;
+    struct window window;
     bool must_wake;
     unsigned lane_count;
     struct bulk_lane lanes[];
 };
-
-static void adapt_window(struct bulk *bulk, const struct outgoing_chunk *chunk)
-{
-    int64_t delay = monotonic_now() - chunk->posted_at;
-    bulk->shortest_delay = MIN(bulk->shortest_delay, delay);
-    if (delay > bulk->shortest_delay + QUEUEING_DELAY_MAX)
-        bulk->window = MAX(bulk->window - MIN(chunk->size / 2, bulk->window), WINDOW_MIN);
-    else
-        bulk->window = MIN(bulk->window + chunk->size / 2, WINDOW_MAX);
-}
 
 static void retire_sent(struct tcp_channel *tcp, struct bulk_lane *lane, uint64_t finished)
 {
@@ -86,7 +71,8 @@ static void retire_sent(struct tcp_channel *tcp, struct bulk_lane *lane, uint64_
         tcp->context->counters.tcp_sent_bytes += chunk->size;
         if (tcp->is_encrypted)
             tcp->context->counters.copied_bytes += chunk->size;
-        adapt_window(tcp->bulk, chunk);
+        window_on_answer(&tcp->bulk->window, chunk->size, monotonic_now() - chunk->posted_at,
+                         chunk->filled_window);
         large_writes_retire(&tcp->large_writes, chunk->outbound);
     }
 }
@@ -172,8 +158,7 @@ void bulk_free(struct bulk *bulk)
 
 static bool equip(struct tcp_channel *tcp, struct bulk *bulk, struct error *error)
 {
-    bulk->window = WINDOW_START;
-    bulk->shortest_delay = DURATION_MAX;
+    bulk->window = window_new();
     bulk->notify_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (bulk->notify_fd < 0)
         return error_set_errno(error, errno, "cannot make bulk lanes");
@@ -228,7 +213,7 @@ static struct bulk_lane *emptiest_lane(struct bulk *bulk)
 {
     struct bulk_lane *best = NULL;
     for (struct bulk_lane *lane = bulk->lanes; lane < bulk->lanes + bulk->lane_count; lane++) {
-        bool has_room = pump_has_socket(lane->pump) && lane->bytes_in_flight < bulk->window &&
+        bool has_room = pump_has_socket(lane->pump) && lane->bytes_in_flight < bulk->window.bytes &&
                         lane->posted - lane->retired < PUMP_DEPTH;
         if (has_room && (!best || lane->bytes_in_flight < best->bytes_in_flight))
             best = lane;
@@ -240,7 +225,7 @@ static void post_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, struct o
 {
     struct bulk *bulk = tcp->bulk;
     uint64_t share = MAX(howmany(outbound->bytes, bulk->lane_count), CHUNK_WORTHWHILE);
-    uint64_t largest = roundup(MIN(share, bulk->window / CHUNKS_IN_WINDOW), 64 * KIB);
+    uint64_t largest = roundup(MIN(share, window_chunk_size(&bulk->window)), 64 * KIB);
     uint32_t size = (uint32_t)MIN(largest, outbound->bytes - outbound->posted);
     bool is_lent = !tcp->is_encrypted && size >= CHUNK_WORTHWHILE;
     struct frame frame = {
@@ -255,9 +240,15 @@ static void post_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, struct o
         return;
     pump_queue(lane->pump, DIRECTION_OUT,
                &(struct pump_chunk){walk_of_outbound(outbound), outbound->posted, size, is_lent});
-    lane->sent[lane->posted++ % PUMP_DEPTH] =
-        (struct outgoing_chunk){outbound, bulk->chunks_posted++, monotonic_now(), size, is_lent};
     lane->bytes_in_flight += size;
+    lane->sent[lane->posted++ % PUMP_DEPTH] = (struct outgoing_chunk){
+        .outbound = outbound,
+        .number = bulk->chunks_posted++,
+        .posted_at = monotonic_now(),
+        .size = size,
+        .is_lent = is_lent,
+        .filled_window = lane->bytes_in_flight >= bulk->window.bytes,
+    };
     bulk->must_wake = true;
     large_writes_post(&tcp->large_writes, outbound, size);
 }

@@ -12,6 +12,18 @@
 #include <unistd.h>
 
 #define RECORD_SIZE ((size_t)SSL3_RT_MAX_PLAIN_LENGTH)
+/* What one system call carries under TLS. It stays in a core's cache on its way. */
+#define BATCH_SIZE (16 * RECORD_SIZE)
+#define BATCH_BUFFER_SIZE (BATCH_SIZE + 2 * RECORD_SIZE)
+
+/* Records that are not all sent yet. TLS only ever adds to them, so that a change of keys never
+ * waits for the socket, which would stop reading too. */
+struct batch {
+    size_t sealed; /* how many of the caller's bytes they hold */
+    size_t sent;
+    size_t size;
+    uint8_t records[BATCH_BUFFER_SIZE];
+};
 
 /* The least TCP_USER_TIMEOUT, which also runs while a healthy reader waits for a CPU. */
 #define STALL_LIMIT_MIN (10 * SECOND)
@@ -21,12 +33,19 @@ static bool must_wait(int errno_value)
     return errno_value == EAGAIN || errno_value == EINTR;
 }
 
-/* OpenSSL's own socket BIO raises SIGPIPE, and sends each record as a packet of its own. */
+/* OpenSSL's own socket BIO raises SIGPIPE. */
 static int bio_write(BIO *bio, const char *data, int size)
 {
     struct tcp_socket *socket = BIO_get_data(bio);
-    ssize_t sent =
-        send(socket->fd, data, (size_t)size, MSG_NOSIGNAL | (socket->more_follows ? MSG_MORE : 0));
+    struct batch *batch = socket->batch;
+    if (batch && (size_t)size > sizeof(batch->records) - batch->size)
+        return -1;
+    if (batch) {
+        memcpy(batch->records + batch->size, data, (size_t)size);
+        batch->size += (size_t)size;
+        return size;
+    }
+    ssize_t sent = send(socket->fd, data, (size_t)size, MSG_NOSIGNAL);
     socket->last_errno = sent < 0 ? errno : 0;
     BIO_clear_retry_flags(bio);
     if (must_wait(socket->last_errno))
@@ -103,34 +122,54 @@ void tcp_socket_free(struct tcp_socket *socket)
     if (!socket)
         return;
     SSL_free(socket->tls);
+    free(socket->batch);
     close(socket->fd);
     free(socket);
 }
 
-bool tcp_socket_start_tls(struct tcp_socket *socket, SSL_CTX *tls, struct error *error)
+static BIO *bio_new(struct tcp_socket *socket)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, make_bio_method);
+    BIO *bio = bio_method ? BIO_new(bio_method) : NULL;
+    if (bio)
+        BIO_set_data(bio, socket);
+    return bio;
+}
+
+bool tcp_socket_start_tls(struct tcp_socket *socket, SSL_CTX *tls, struct error *error)
+{
     socket->tls = SSL_new(tls);
-    BIO *bio = socket->tls && bio_method ? BIO_new(bio_method) : NULL;
+    BIO *bio = socket->tls ? bio_new(socket) : NULL;
     if (!bio)
         return error_no_memory(error);
-    BIO_set_data(bio, socket);
     SSL_set_bio(socket->tls, bio, bio);
     SSL_set_mode(socket->tls, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
                                   SSL_MODE_RELEASE_BUFFERS);
     return true;
 }
 
-void tcp_socket_become_lane(struct tcp_socket *socket, bool encrypt)
+/* Reading goes through a buffer of its own, since with a long read-ahead OpenSSL 3.0 moves what is
+ * left of that for every record. */
+bool tcp_socket_become_lane(struct tcp_socket *socket, bool encrypt, struct error *error)
 {
     if (!encrypt) {
         SSL_free(socket->tls);
         socket->tls = NULL;
-        return;
+        return true;
     }
-    SSL_set_read_ahead(socket->tls, 1);
+    BIO *buffer = BIO_new(BIO_f_buffer());
+    bool is_sized = buffer && BIO_set_read_buffer_size(buffer, BATCH_BUFFER_SIZE) > 0;
+    if (is_sized && (socket->batch = malloc(sizeof(*socket->batch))))
+        memset(socket->batch, 0, offsetof(struct batch, records));
+    BIO *bio = socket->batch ? bio_new(socket) : NULL;
+    if (!bio) {
+        BIO_free(buffer);
+        return error_no_memory(error);
+    }
+    SSL_set0_rbio(socket->tls, BIO_push(buffer, bio));
     SSL_clear_mode(socket->tls, SSL_MODE_RELEASE_BUFFERS);
+    return true;
 }
 
 static bool connection_lost(int errno_value, struct error *error)
@@ -174,7 +213,7 @@ static ssize_t system_call_result(ssize_t moved, struct error *error)
 
 bool tcp_socket_has_unread(const struct tcp_socket *socket)
 {
-    return socket->tls && SSL_has_pending(socket->tls);
+    return socket->tls && (SSL_has_pending(socket->tls) || BIO_pending(SSL_get_rbio(socket->tls)));
 }
 
 static ssize_t read_tls(struct tcp_socket *socket, const struct iovec *parts, size_t count,
@@ -235,14 +274,15 @@ static struct bytes next_record(struct cursor *cursor, uint8_t *spare)
     }
 }
 
-static ssize_t write_tls(struct tcp_socket *socket, const struct iovec *parts, size_t count,
-                         struct error *error)
+/* Encrypts up to a batch. */
+static ssize_t seal(struct tcp_socket *socket, const struct iovec *parts, size_t count,
+                    struct error *error)
 {
     uint8_t spare[RECORD_SIZE];
     size_t done = 0;
-    for (struct cursor cursor = {parts, parts + count, 0}; cursor.part < cursor.end;) {
+    for (struct cursor cursor = {parts, parts + count, 0};
+         cursor.part < cursor.end && done < BATCH_SIZE;) {
         struct bytes record = next_record(&cursor, spare);
-        socket->more_follows = cursor.part < cursor.end;
         size_t written;
         if (!SSL_write_ex(socket->tls, record.data, record.size, &written))
             return tls_stopped(socket, done, error);
@@ -257,11 +297,33 @@ static ssize_t write_tls(struct tcp_socket *socket, const struct iovec *parts, s
     return (ssize_t)done;
 }
 
+/* Bytes count as written only once the kernel has them, so that the caller comes back for the rest.
+ */
+static ssize_t write_batch(struct tcp_socket *socket, const struct iovec *parts, size_t count,
+                           struct error *error)
+{
+    struct batch *batch = socket->batch;
+    if (!batch->sealed) {
+        ssize_t sealed = seal(socket, parts, count, error);
+        if (sealed <= 0)
+            return sealed;
+        batch->sealed = (size_t)sealed;
+    }
+    ssize_t sent = system_call_result(
+        send(socket->fd, batch->records + batch->sent, batch->size - batch->sent, MSG_NOSIGNAL),
+        error);
+    if (sent < 0 || (batch->sent += (size_t)sent) < batch->size)
+        return MIN(sent, 0);
+    size_t written = batch->sealed;
+    batch->sealed = batch->sent = batch->size = 0;
+    return (ssize_t)written;
+}
+
 ssize_t tcp_socket_write(struct tcp_socket *socket, const struct iovec *parts, size_t count,
                          struct error *error)
 {
     if (socket->tls)
-        return write_tls(socket, parts, count, error);
+        return (socket->batch ? write_batch : seal)(socket, parts, count, error);
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
     return system_call_result(sendmsg(socket->fd, &message, MSG_NOSIGNAL), error);
 }

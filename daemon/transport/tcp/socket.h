@@ -9,10 +9,10 @@
 
 struct tcp_socket {
     int fd;
-    SSL *tls;          /* NULL: in the clear */
-    bool more_follows; /* the TLS record being written is not the last of its batch */
-    int last_errno;    /* of the last system call under TLS; 0 after the end of the stream */
-    uint32_t records;  /* written under the present TLS key */
+    SSL *tls;            /* NULL: in the clear */
+    struct batch *batch; /* of a lane with TLS */
+    int last_errno;      /* of the last system call under TLS; 0 after the end of the stream */
+    uint32_t records;    /* written under the present TLS key */
 };
 
 /* AES-GCM is safe for about 2^24.5 full records under one key (RFC 8446, section 5.5). */
@@ -32,7 +32,7 @@ void tcp_socket_free(struct tcp_socket *socket);
 bool tcp_socket_start_tls(struct tcp_socket *socket, SSL_CTX *tls, struct error *error);
 
 /* Readies an authenticated connection for content. Without `encrypt`, TLS ends here. */
-void tcp_socket_become_lane(struct tcp_socket *socket, bool encrypt);
+bool tcp_socket_become_lane(struct tcp_socket *socket, bool encrypt, struct error *error);
 
 /* Each returns how many bytes moved, 0 if it would have to wait, and -1 with `error` filled. The
  * end of the stream is an error. A write that stopped short must go on with the bytes it left. */

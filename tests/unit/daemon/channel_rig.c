@@ -124,8 +124,8 @@ static void shake_hands(struct tls *tls, struct tcp_socket *sockets[2])
         second = tls_shake_hands(sockets[1], &error);
         ck_assert(first != HANDSHAKE_FAILED && second != HANDSHAKE_FAILED);
     }
-    tcp_socket_become_lane(sockets[0], true);
-    tcp_socket_become_lane(sockets[1], true);
+    for (size_t i = 0; i < 2; i++)
+        ck_assert(tcp_socket_become_lane(sockets[i], true, &(struct error){0}));
     /* So that every lane changes its keys in mid-transfer. */
     sockets[0]->records = TLS_RECORDS_PER_KEY - 20;
     sockets[1]->records = TLS_RECORDS_PER_KEY - 33;
