@@ -82,6 +82,12 @@ class Tensord(contextlib.ExitStack):
         return run
 
 
+def answer_of(process):
+    while not (line := process.readline(PATIENCE)).startswith("{"):
+        pass  # Gloo prints too
+    return json.loads(line)
+
+
 class Ranks:
     """PyTorch processes that stay, since starting one takes longer than any run. See rank.py."""
 
@@ -104,7 +110,7 @@ class Ranks:
             request = json.dumps({"job": job, "count": count, **arguments}).encode() + b"\n"
             for process in self.ranks:
                 process.write(request)
-            answers = [json.loads(process.readline(PATIENCE)) for process in self.ranks]
+            answers = [answer_of(process) for process in self.ranks]
             return Run(**answers[0])
 
         return run

@@ -1,6 +1,6 @@
 """The comparisons on one machine: TCP over loopback, and mapping."""
 
-from measuring import Job, Run, Target
+from measuring import Job, Target
 from programs import Ranks, Tensord, floor, ucx
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30

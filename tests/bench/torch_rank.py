@@ -90,9 +90,13 @@ def tensord_stream(count, size, depth, lend):
 
 
 def first_transfer(count, size, by_gloo):
-    """Into memory that has never been touched, and for tensord with new clients."""
+    """Into new memory, and for tensord with new clients.
+
+    A hypervisor may take free pages away within seconds, and be slow to give them back. So an
+    untimed transfer of the same kind goes first.
+    """
     wanted, times = content(size, torch.uint8, 1), []
-    for _ in range(count):
+    for _ in range(1 + count):
         with tensord.connect(SOCKET) as td:
             got, step = wanted, next(steps)
             dist.barrier()
@@ -106,7 +110,9 @@ def first_transfer(count, size, by_gloo):
             times.append(time.perf_counter() - start)
             dist.barrier()
             verify(got, wanted)
-    return {"seconds": statistics.median(times)}
+            del got
+        time.sleep(0.2)  # for the daemons to let go of the memory
+    return {"seconds": statistics.median(times[1:])}
 
 
 def gloo_ping(count):

@@ -66,7 +66,7 @@ def _parse_run() -> argparse.Namespace:
         dest="set",
         action="append_const",
         const=("tcp.encrypt", "no"),
-        help="send tensors over TCP in the clear, which is several times as fast; use it on all hosts",
+        help="send tensors over TCP in the clear, which takes less CPU; give it on all hosts",
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="and its arguments")
     options = parser.parse_args()
