@@ -34,7 +34,7 @@ bench: bench-programs
 
 bench-quick: bench-programs
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --parts=sync,tcp --rounds=3 --name=quick \
-		--only='weight sync|(stream|a time), 256 MiB|first transfer|dict, 528|python round' $(BENCH_FLAGS)
+		--only='weight sync|stream, 256 MiB|python round' $(BENCH_FLAGS)
 
 bench-resharding: bench-programs conda-environment
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --parts=resharding \

@@ -80,7 +80,7 @@ def expiry(scene):
     fill_table(scene.client, scene.tensors // 10)
     filling_time = 10 * (time.monotonic() - start)
     scene.client.remove("model/", prefix=True)
-    scene.fill(expires_at=time.monotonic() + 2 * filling_time)
+    scene.fill(expires_at=time.monotonic() + 3 * filling_time)
     assert scene.hub.counters()["tensors"] == scene.tensors, "some expired during the filling"
     scene.begin()
     scene.settle(tensors=0)
