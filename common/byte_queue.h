@@ -55,8 +55,8 @@ bool byte_queue_take(struct byte_queue *queue, void *item, size_t size);
 /* Drops bytes. A queue of more than 1 MiB gives its memory back once it is empty. */
 void byte_queue_consume(struct byte_queue *queue, size_t size);
 
-/* Gives back what a large queue has passed, and all memory if the queue is empty and holds more than
- * `kept_capacity`. */
+/* Gives back what a large queue has passed, and all memory if the queue is empty and holds more
+ * than `kept_capacity`. */
 void byte_queue_trim(struct byte_queue *queue, size_t kept_capacity);
 
 /* Whether releasing it may take milliseconds. */

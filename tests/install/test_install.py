@@ -146,7 +146,8 @@ def test_the_library_is_versioned_and_exports_only_its_api(prefix):
     library = library_folder(prefix) / "libtensord.so.0"
     dynamic = run("readelf", "--dynamic", library, LC_ALL="C")
     assert "soname: [libtensord.so.0]" in dynamic
-    assert set(re.findall(r"Shared library: \[(lib[\w-]+)", dynamic)) == {"libc", "libprotobuf-c"}
+    needed = set(re.findall(r"Shared library: \[(lib[\w-]+)", dynamic))
+    assert needed == {"libc", "libprotobuf-c", "libzstd"}
     symbols = run("nm", "--dynamic", "--defined-only", library)
     exported = set(re.findall(r" [^A] (\w+)", symbols))
     header = run("cc", "-E", "-P", prefix / "include/tensord.h")

@@ -221,7 +221,8 @@ static void choose_tiles(struct batch *batch)
 {
     struct chain *chain = batch->chain;
     uint64_t ends[CHAIN_MAX] = {0};
-    batch->count = batch->tile_bytes = batch->next = 0;
+    batch->count = batch->tile_bytes = 0;
+    batch->next = 0;
     for (uint64_t bytes = 0; chain->next_tile < chain->patch.count && bytes < BATCH_BYTES &&
                              batch->count < BATCH_TILES_MAX;) {
         struct patch_tile *tile = &chain->patch.tiles[chain->next_tile++];
