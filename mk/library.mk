@@ -1,4 +1,4 @@
-# The shared library. From libcommon.a it takes only what needs no more than libc and protobuf-c.
+# The shared library. From libcommon.a it takes only what needs no more than libc, protobuf-c and zstd.
 LIBRARY_SONAME := libtensord.so.0
 LIBRARY_STRICT := -Wl,--no-undefined
 
