@@ -10,6 +10,8 @@ SECOND_RAIL = {"rdma.device": "rxe1"}
 BOTH_RAILS = {"rdma.device": "rxe0,rxe1"}
 # A reader that is stopped takes only a few chunks, which holds a transfer in the middle.
 SHORT_QUEUES = {"rdma.queue_depth": 16, "rdma.chunk_size": "4K"}
+# With a fast adapter's chunks, a test's tensor would be one chunk, and so take one rail.
+SMALL_CHUNKS = {"rdma.chunk_size": "32K"}
 # Soft-RoCE takes a count of 7 to mean for ever.
 FEW_RETRIES = {"rdma.retry_count": 6, "rdma.timeout": 15}
 NOBODY = 65534

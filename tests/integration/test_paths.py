@@ -7,6 +7,7 @@ from harness import KIB, MIB, eventually, fails
 from rdma_scenes import (
     FEW_RETRIES,
     SHORT_QUEUES,
+    SMALL_CHUNKS,
     Flow,
     changed,
     port_down,
@@ -87,7 +88,7 @@ def test_only_a_transfer_that_used_the_rail_is_asked_for_again(lab):
     ids=["retries-run-out", "adapter-never-gives-up"],
 )
 def test_a_rail_that_dies_in_silence_is_left_and_found_again(lab, cable, settings, cause):
-    a, b = linked_pair(lab, settings)
+    a, b = linked_pair(lab, {**SMALL_CHUNKS, **settings})
     flow = Flow(a, b, 400 * KIB)
     flow.move()
     with silenced(a, b, cable):
@@ -100,7 +101,7 @@ def test_a_rail_that_dies_in_silence_is_left_and_found_again(lab, cable, setting
 
 
 def test_a_cancel_that_waits_for_a_dead_rail_closes_only_that_rail(lab):
-    a, b = linked_pair(lab, {"timeouts.peer": "20s", "timeouts.grace": "12s"})
+    a, b = linked_pair(lab, {**SMALL_CHUNKS, "timeouts.peer": "20s", "timeouts.grace": "12s"})
     flow = Flow(a, b, 200 * KIB)
     flow.move()
     with silenced(a, b, 1):

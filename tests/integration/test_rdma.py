@@ -15,6 +15,7 @@ from rdma_scenes import (
     NOBODY,
     SECOND_RAIL,
     SHORT_QUEUES,
+    SMALL_CHUNKS,
     Flow,
     changed,
     link_of,
@@ -132,7 +133,7 @@ def test_two_rails_share_one_that_reaches_both(lab):
         rdma link add rxe2 type rxe netdev twin"""
     remove = f"rdma link delete rxe2; ip link delete twin; echo 0 >{only_own_arp}"
     with changed(lab.hosts[0], add, remove):
-        a, b = start(lab, {"rdma.device": "rxe1,rxe2"}, SECOND_RAIL)
+        a, b = start(lab, {"rdma.device": "rxe1,rxe2"}, {**SECOND_RAIL, **SMALL_CHUNKS})
         Flow(a, b).move()
         eventually(lambda: len(rails_of(a)) == len(rails_of(b)) == 2)
         before = [packets(a, device) for device in ("rxe1", "rxe2")]
@@ -223,12 +224,14 @@ def test_idle_registrations_make_room_at_both_ends_of_a_transfer(lab):
 
 
 def test_memory_that_fits_the_limit_only_once_uses_one_rail(lab):
-    a, b = limited_pair(lab, 2 * MIB)
+    # This leaves room for the queues, which a real adapter counts against the limit too.
+    size = 2100 * KIB
+    a, b = limited_pair(lab, 4 * MIB)
     wait_for_both_rails(a, b)
-    Flow(a, b, 1200 * KIB).move()
-    assert sorted(rail["received_bytes"] for rail in link_of(b)["rails"]) == [0, 1200 * KIB]
-    Flow(b, a, 1200 * KIB).move()
-    assert sorted(rail["sent_bytes"] for rail in link_of(b)["rails"]) == [0, 1200 * KIB]
+    Flow(a, b, size).move()
+    assert sorted(rail["received_bytes"] for rail in link_of(b)["rails"]) == [0, size]
+    Flow(b, a, size).move()
+    assert sorted(rail["sent_bytes"] for rail in link_of(b)["rails"]) == [0, size]
 
 
 @pytest.mark.parametrize("limited_end", ["reader", "holder"])
