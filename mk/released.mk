@@ -31,4 +31,4 @@ test-released: all python tested-programs $(RELEASE_TREE)/built
 bench-release: bench-programs $(RELEASE_TREE)/Makefile
 	@env -u MAKEFLAGS -u MAKELEVEL -u VARIANT make -C $(RELEASE_TREE) BUILD=fast all python fast/driver >/dev/null
 	@$(PYTHON) tests/bench/compare.py --build=$(BUILD) --release=$(RELEASE_TREE)/fast \
-		--parts=release $(BENCH_FLAGS)
+		--parts=release,release_lab --name=release $(BENCH_FLAGS)

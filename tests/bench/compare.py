@@ -26,7 +26,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=lambda path: Path(path).resolve(), default="build")
     parser.add_argument("--only", default="", help="a regular expression for the titles to run")
-    parser.add_argument("--parts", default="tcp,sync,rdma", help="also resharding and release")
+    parser.add_argument("--parts", default="tcp,sync,rdma", help="or resharding, release[_lab]")
     parser.add_argument("--congestion", default="reno", help="for every contender")
     parser.add_argument("--python", default=sys.executable, help="with FSDP2, for resharding")
     parser.add_argument("--name", help="of the files that it writes; default: the parts")
@@ -84,6 +84,12 @@ class Comparison:
             builds = self.options.build, self.options.release
             hosts = [stack.enter_context(self.local_host(build)) for build in builds]
             self.run_jobs(release_jobs.jobs(hosts, stack), hosts[:1], 9, 15, 0.3)
+
+    def run_release_lab(self):
+        with contextlib.ExitStack() as stack:
+            hosts = self.rdma_hosts(stack)
+            older = [host.with_build(self.options.release) for host in hosts]
+            self.run_jobs(release_jobs.lab_jobs((hosts, older), stack), hosts, 15, 15, 1)
 
     def run_tcp(self):
         with self.local_host(self.options.build) as host:

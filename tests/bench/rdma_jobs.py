@@ -5,6 +5,8 @@ from programs import Tensord, perftest, ucx
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 RDMA = {"daemon.transport": "rdma"}
+# perftest and UCX use one device, and a second emulated one only shares the same cores.
+ONE_EMULATED_DEVICE = {"rdma.device": "rxe0"}
 # UCX's best settings on Soft-RoCE, where it also hangs unless the GID check is off.
 UCX_IN_THE_LAB = {
     "UCX_TLS": "rc_verbs,ud_verbs",
@@ -15,9 +17,8 @@ UCX_IN_THE_LAB = {
 
 
 def jobs(hosts, stack, is_emulated):
-    # perftest and UCX use one device, and a second emulated one only shares the same cores.
-    one_device = {"rdma.device": "rxe0"} if is_emulated else {}
-    tensord = stack.enter_context(Tensord(hosts, RDMA | one_device))
+    settings = RDMA | ONE_EMULATED_DEVICE if is_emulated else RDMA
+    tensord = stack.enter_context(Tensord(hosts, settings))
     tensord.reader.ctl("ping", tensord.source.address, "--timeout", 60)
     rail = next(peer["rails"][0] for peer in tensord.reader.status()["peers"] if peer["rails"])
     env = {"UCX_NET_DEVICES": f"{rail['device']}:{rail['port']}"}

@@ -2,6 +2,7 @@
 
 from measuring import Job, Target
 from programs import Tensord
+from rdma_jobs import ONE_EMULATED_DEVICE, RDMA
 from tcp_jobs import KIB, MIB, PLAIN, dict_size, torch_ranks
 
 NAMES = "this tree", "release"
@@ -35,3 +36,15 @@ def jobs(hosts, stack):
             yield beside_release(f"{way} stream", size, streams, least_count=2 * depth)
     dicts = [each.job("tensord_dict", largest=256 * KIB, lend=False) for each in torch]
     yield beside_release("Python dict", dict_size(256 * KIB), dicts, least_count=2)
+
+
+def lab_jobs(pairs, stack):
+    """Both `pairs` are the same two guests, with this tree's programs and with the release's."""
+    ends = [stack.enter_context(Tensord(pair, RDMA | ONE_EMULATED_DEVICE)) for pair in pairs]
+    for each in ends:
+        each.reader.ctl("ping", each.source.address, "--timeout", 60)
+    trips = [each.round_trips() for each in ends]
+    yield beside_release("RDMA round trip", 8, trips, is_round_trip=True, least_count=50)
+    for size, depth in {64 * KIB: 32, MIB: 4, 4 * MIB: 4}.items():
+        streams = [each.stream(size, depth) for each in ends]
+        yield beside_release("RDMA stream", size, streams, least_count=2 * depth)
