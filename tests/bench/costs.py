@@ -78,7 +78,7 @@ def idle(hosts, settings):
 
     with Tensord(hosts, settings) as tensord:
         alone = watch(tensord.reader)
-        tensord.reader.ctl("ping", tensord.source.address, "--timeout", 60)
+        tensord.link()
         return {"with no link": alone, "with one link": watch(tensord.reader)}
 
 

@@ -32,6 +32,9 @@ class Tensord(contextlib.ExitStack):
         self.user = hosts[0].run(["id", "-un"]).stdout.strip()
         self.start(self.source, "--serve")
 
+    def link(self):
+        self.reader.ctl("ping", self.source.address, "--timeout", 60)
+
     def start(self, daemon, *arguments):
         program = daemon.host.program("tensorctl")
         process = daemon.host.spawn([program, "--socket", daemon.socket, "bench", *arguments])

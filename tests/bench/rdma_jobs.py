@@ -5,8 +5,7 @@ from programs import Tensord, perftest, ucx
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 RDMA = {"daemon.transport": "rdma"}
-# perftest and UCX use one device, and a second emulated one only shares the same cores.
-ONE_EMULATED_DEVICE = {"rdma.device": "rxe0"}
+DEPTH_BY_SIZE = {64 * KIB: 32, MIB: 4, 4 * MIB: 4}
 # UCX's best settings on Soft-RoCE, where it also hangs unless the GID check is off.
 UCX_IN_THE_LAB = {
     "UCX_TLS": "rc_verbs,ud_verbs",
@@ -16,10 +15,16 @@ UCX_IN_THE_LAB = {
 }
 
 
+def linked_daemons(hosts, stack, is_emulated):
+    # perftest and UCX use one device, and a second emulated one only shares the same cores.
+    one_device = {"rdma.device": "rxe0"} if is_emulated else {}
+    tensord = stack.enter_context(Tensord(hosts, RDMA | one_device))
+    tensord.link()
+    return tensord
+
+
 def jobs(hosts, stack, is_emulated):
-    settings = RDMA | ONE_EMULATED_DEVICE if is_emulated else RDMA
-    tensord = stack.enter_context(Tensord(hosts, settings))
-    tensord.reader.ctl("ping", tensord.source.address, "--timeout", 60)
+    tensord = linked_daemons(hosts, stack, is_emulated)
     rail = next(peer["rails"][0] for peer in tensord.reader.status()["peers"] if peer["rails"])
     env = {"UCX_NET_DEVICES": f"{rail['device']}:{rail['port']}"}
     env.update(UCX_IN_THE_LAB if is_emulated else {"UCX_TLS": "rc"})
@@ -32,8 +37,7 @@ def jobs(hosts, stack, is_emulated):
     targets = [Target("tensord", ("ib_write_lat",), 0.25), Target("tensord", ("UCX",), None)]
     yield Job("rdma round trip", 8, contenders, targets, True, 50)
 
-    depths = {64 * KIB: 32, MIB: 4, 4 * MIB: 4}
-    depths.update({} if is_emulated else {4 * KIB: 1024, 256 * MIB: 4, GIB: 2})
+    depths = DEPTH_BY_SIZE | ({} if is_emulated else {4 * KIB: 1024, 256 * MIB: 4, GIB: 2})
     for size, depth in sorted(depths.items()):
         contenders = {
             "tensord": tensord.stream(size, depth),

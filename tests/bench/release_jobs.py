@@ -2,7 +2,7 @@
 
 from measuring import Job, Target
 from programs import Tensord
-from rdma_jobs import ONE_EMULATED_DEVICE, RDMA
+from rdma_jobs import DEPTH_BY_SIZE, linked_daemons
 from tcp_jobs import KIB, MIB, PLAIN, dict_size, torch_ranks
 
 NAMES = "this tree", "release"
@@ -40,11 +40,9 @@ def jobs(hosts, stack):
 
 def lab_jobs(pairs, stack):
     """Both `pairs` are the same two guests, with this tree's programs and with the release's."""
-    ends = [stack.enter_context(Tensord(pair, RDMA | ONE_EMULATED_DEVICE)) for pair in pairs]
-    for each in ends:
-        each.reader.ctl("ping", each.source.address, "--timeout", 60)
+    ends = [linked_daemons(pair, stack, is_emulated=True) for pair in pairs]
     trips = [each.round_trips() for each in ends]
     yield beside_release("RDMA round trip", 8, trips, is_round_trip=True, least_count=50)
-    for size, depth in {64 * KIB: 32, MIB: 4, 4 * MIB: 4}.items():
+    for size, depth in DEPTH_BY_SIZE.items():
         streams = [each.stream(size, depth) for each in ends]
         yield beside_release("RDMA stream", size, streams, least_count=2 * depth)
