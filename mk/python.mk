@@ -2,7 +2,7 @@
 PYTHON_PACKAGE := $(BUILD)/python/tensord
 PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 PYTHON_FILES := $(patsubst client/python/%,$(BUILD)/python/%,\
-	$(wildcard $(addprefix client/python/tensord/,*.py *.pyi py.typed)))
+	$(wildcard $(addprefix client/python/tensord/,*.py */*.py *.pyi py.typed)))
 PYTHON_TEST = PYTHONPATH=$(abspath $(BUILD)/python) TENSORD_BUILD=$(BUILD)
 
 .PHONY: python wheel test-python test-python-asan test-python-conda test-python-jax \
