@@ -10,5 +10,9 @@ enum local_feature {
     LOCAL_FEATURE_DIES_WITH_CLIENT = 1 << 4, /* Publish.dies_with_client */
     LOCAL_FEATURE_INSIGHT = 1 << 5,          /* the Hint event, Awaiting and MODE_ASK */
     LOCAL_FEATURE_ANNEX = 1 << 6,            /* Publish.annex_bytes */
+    LOCAL_FEATURE_GPU = 1 << 7,              /* Publish.is_on_gpu, Fetch, Supply and GpuNote */
     LOCAL_FEATURE_WATCH = 1 << 30,           /* MODE_WATCH, MODE_LIST and Publish.member_of */
 };
+
+/* The most that one Fetch asks for. */
+#define GPU_FETCH_BYTES_MAX (16 << 20)

@@ -41,6 +41,7 @@ typedef struct tensord_block tensord_block;   /* shared memory */
 typedef struct tensord_group tensord_group;   /* the contents list of one published group */
 typedef struct tensord_error tensord_error;
 typedef struct tensord_subscription tensord_subscription; /* a reader's place in a name's steps */
+typedef struct tensord_fence tensord_fence;               /* a point in the work of GPU streams */
 
 /* The library's version, as "1.2.3". */
 const char *tensord_version(void);
@@ -378,6 +379,9 @@ enum {
     /* Publish, but not with TENSORD_LEND. The snapshot is compared with this client's last one of
      * the name, if that is still published, and subscribers then read only what has changed. */
     TENSORD_DELTA = 1 << 21,
+
+    /* Any of the call's addresses may be in GPU memory: see "GPU memory" below. */
+    TENSORD_GPU = 1 << 22,
 };
 
 /* How the options of every operation begin. */
@@ -389,6 +393,11 @@ enum {
     const char *space; /* the namespace; NULL: default */ \
     const char *name;                                     \
     int64_t step
+
+/* How the options end of those that take TENSORD_GPU. */
+#define TENSORD_GPU_OPTIONS                                                                \
+    void *stream;        /* a cudaStream_t; NULL: the default stream of each GPU in use */ \
+    tensord_fence *fence /* in place of `stream` */
 
 /* `dims` counts only together with `rank`, and a rank of 0 is a scalar. In C this sets both:
  * TENSORD_OPTIONS(publish, .dtype = TENSORD_FLOAT32, TENSORD_SHAPE(2, 3), ...). */
@@ -460,6 +469,8 @@ struct tensord_publish_options {
     /* For tensord_push. */
     uint32_t max_unread; /* default: no limit */
     int64_t timeout_ns;  /* for room in the queue; default: none */
+
+    TENSORD_GPU_OPTIONS;
 };
 
 /* Puts a tensor in this host's table, where it outlives its publisher. Unless it is lent or handed
@@ -523,6 +534,8 @@ struct tensord_receive_options {
     tensord_group *group;
     const struct tensord_part *parts;
     size_t part_count;
+
+    TENSORD_GPU_OPTIONS;
 };
 
 /* Asks for a tensor, and waits for its publish until the timeout. Once it has ended, in any way,
@@ -832,6 +845,8 @@ struct tensord_gather_options {
 
     const struct tensord_pick *picks; /* in the order of their parts */
     size_t pick_count;
+
+    TENSORD_GPU_OPTIONS;
 };
 
 /* Reads tensors that are split over several sources, which must be all groups, all dead, or
@@ -923,6 +938,8 @@ struct tensord_broadcast_options {
      * `parts` NULL, the result is that of a whole receive into a new block. */
     const struct tensord_part *parts;
     size_t part_count;
+
+    TENSORD_GPU_OPTIONS;
 };
 
 /* Receives what all of `hosts` want. They form a chain and each passes every piece on, so the
@@ -987,6 +1004,49 @@ tensord_status tensord_stream_write(tensord_op *op, const struct tensord_item *i
 /* Waits for the next piece, signals or not. *piece is the whole receive of a group, for
  * tensord_op_group, and the caller frees it. After the last, this succeeds and *piece is NULL. */
 tensord_status tensord_stream_read(tensord_op *op, tensord_op **piece, tensord_error **error);
+
+/* ---- GPU memory ----
+ *
+ * With TENSORD_GPU, the data and the destinations of a publish, push, receive, gather or broadcast
+ * may be any mixture of host memory and CUDA's, on any of the process's GPUs. The library touches
+ * them only after the work that `stream` had at the call, and waits for no other. A stream that is
+ * capturing a graph is refused. docs/gpu.md says how the bytes travel.
+ *
+ * A snapshot is whole when the call returns. A receive ends once its bytes are on the GPU, and
+ * counts only then; its result has no group, and TENSORD_MAY_ALLOCATE is refused. A loan needs no
+ * shared memory. It must stay allocated and unchanged until its release, even if its operation has
+ * been freed, and it ends with its client. It gives the client a progress thread if it has none.
+ * Close clients before you destroy or reset a context.
+ *
+ * A receive without a destination, a pull and a stream that is being received take the flag too.
+ * It puts their results in blocks that tensord_copy moves to a GPU at full speed. */
+
+/* Adds to *fence, which is made if it is NULL, the work that `stream` has now. `address` is any in
+ * the GPU that the stream works for, which gives the default streams their meaning. Use a fence for
+ * a call that has several streams, or that starts later or on another thread than its stream's
+ * work. It belongs to one client, and may be freed once the calls that take it have returned. */
+tensord_status tensord_fence_add(tensord_client *client, tensord_fence **fence, const void *address,
+                                 void *stream, tensord_error **error);
+void tensord_fence_free(tensord_fence *fence);
+
+struct tensord_copy_options {
+    TENSORD_COMMON_OPTIONS; /* the key is ignored */
+    const struct tensord_range *to;
+    size_t to_count;
+    const struct tensord_range *from; /* as many bytes, none of which is in `to` */
+    size_t from_count;
+    int64_t timeout_ns; /* for the stream; default: the daemon's for a receive */
+    TENSORD_GPU_OPTIONS;
+};
+
+/* Copies within this process, between GPUs and any other memory. It is a flow, and uses both sides
+ * until it has ended. */
+tensord_status tensord_copy(tensord_client *client, const struct tensord_copy_options *options,
+                            tensord_op **op, tensord_error **error);
+
+/* tensord_stream_write, for an item that may be in GPU memory. */
+tensord_status tensord_stream_write_gpu(tensord_op *op, const struct tensord_item *item,
+                                        void *stream, tensord_error **error);
 
 /* ---- String tensors: their bytes are a serialised TensorProto ---- */
 

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = ROOT / "client/lib"
-LAYERS = ["base", "socket", "memory", "op", "tensor", "flow", "lib"]  # the last is connect.c
+LAYERS = ["base", "socket", "gpu", "memory", "op", "tensor", "flow", "lib"]  # the last is connect.c
 
 
 def layer(path):
