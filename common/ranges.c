@@ -151,6 +151,7 @@ struct range_list *range_list_slice(const struct range_list *list, uint64_t star
     while (slice && slice->bytes < bytes) {
         struct range run = run_at(list, &hint, start + slice->bytes, bytes - slice->bytes);
         range_list_add(slice, &run, UINT64_MAX, error);
+        slice->is_on_gpu = list->is_on_gpu;
     }
     return slice;
 }

@@ -26,7 +26,8 @@ struct range_list {
     size_t count;
     uint64_t bytes;
     uint64_t pieces;
-    uint64_t end; /* the highest of the ranges' ends */
+    uint64_t end;   /* the highest of the ranges' ends */
+    bool is_on_gpu; /* the daemon's note that some memory may be a dma-buf; slices inherit it */
     uint32_t *spare_indexes;
     struct range ranges[];
 };

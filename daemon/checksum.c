@@ -42,7 +42,8 @@ static void end_turn(struct job *job)
         workers_submit(checksum->workers, QUEUE_COMPUTE, job);
         return;
     }
-    free(checksum);
+    if (!digest->is_piecemeal)
+        free(checksum);
     digest->finish(digest);
 }
 
@@ -53,15 +54,19 @@ enum digest_start checksum_start(struct context *context, struct digest *digest)
         .workers = context->workers,
         .job = {.run = hash_some, .finish = end_turn},
     };
-    XXH3_64bits_reset(&start.state);
-    if (digest->bytes <= INLINE_BYTES) {
+    struct checksum *checksum = digest->carry;
+    if (checksum)
+        start.state = checksum->state;
+    else
+        XXH3_64bits_reset(&start.state);
+    if (digest->bytes <= INLINE_BYTES && !digest->is_piecemeal) {
         hash_some(&start.job);
         return DIGEST_READY;
     }
-    struct checksum *checksum = aligned_alloc(alignof(struct checksum), sizeof(*checksum));
-    if (!checksum)
+    if (!checksum && !(checksum = aligned_alloc(alignof(struct checksum), sizeof(*checksum))))
         return DIGEST_NO_MEMORY;
     *checksum = start;
+    digest->carry = digest->is_piecemeal ? checksum : NULL;
     workers_submit(context->workers, QUEUE_COMPUTE, &checksum->job);
     return DIGEST_PENDING;
 }

@@ -10,6 +10,11 @@
 struct event_base;
 struct workers;
 
+struct staged_note {
+    int64_t logged_at;
+    char latest[256];
+};
+
 struct context {
     struct event_base *base; /* only the loop thread touches it */
     struct workers *workers;
@@ -18,6 +23,7 @@ struct context {
     uint64_t turn;   /* counts the turns of the loop */
     bool is_polling; /* the loop is staying awake after a transfer, for daemon.busy_poll */
     struct counters counters;
+    struct staged_note staged_notes[STAGED_REASON_COUNT];
 };
 
 static inline struct timeval timeval_of(int64_t duration)

@@ -3,6 +3,7 @@
 
 #include "common/status.h"
 #include "common/util.h"
+#include "daemon/staged.h"
 
 /* X(name, help): these count microseconds, and are exported in seconds. */
 #define DURATION_LIST(X)                                                            \
@@ -27,6 +28,7 @@
     X(local_bytes, "Content bytes moved within this host.")                                   \
     X(copied_bytes, "Content bytes that the daemon itself copied or encrypted.")              \
     X(delta_saved_bytes, "Content bytes that deltas spared this host's readers.")             \
+    X(gpu_fetched_bytes, "Bytes of loans that their lenders copied out of GPU memory.")       \
     X(registrations, "Registrations of clients' memory with an RDMA device.")                 \
     X(work_requests, "RDMA send work requests posted.")                                       \
     X(doorbells, "Calls that posted RDMA send work requests.")                                \
@@ -70,9 +72,10 @@ struct counters {
     GROWING_LIST(X)
     GAUGE_LIST(X)
 #undef X
-    uint64_t transfers[STATUS_COUNT];  /* receives, by how they ended */
-    uint64_t latency[LATENCY_BUCKETS]; /* of the successful ones; not cumulative */
-    uint64_t latency_sum;              /* nanoseconds */
+    uint64_t transfers[STATUS_COUNT];     /* receives, by how they ended */
+    uint64_t latency[LATENCY_BUCKETS];    /* of the successful ones; not cumulative */
+    uint64_t latency_sum;                 /* nanoseconds */
+    uint64_t staged[STAGED_REASON_COUNT]; /* transfers of GPU memory */
     bool last_reload_failed;
     int64_t longest_turn; /* the most CPU time that one turn of the loop has taken */
 };

@@ -7,6 +7,7 @@
 #include "daemon/report/debug_store.h"
 #include "daemon/report/log.h"
 #include "daemon/report/reports.h"
+#include "daemon/report/staged_notes.h"
 #include "daemon/upgrade/upgrade.h"
 #include "daemon/workers.h"
 
@@ -48,6 +49,11 @@ static void report(void *daemon, const struct failure *failure)
     reports_add(((struct daemon *)daemon)->reports, failure, NULL);
 }
 
+static void note_staged(void *daemon, enum staged_reason reason, const char *why)
+{
+    staged_note(daemon_context(daemon), reason, why);
+}
+
 static struct bytes answer_ask(void *daemon, struct account *account, struct bytes question,
                                struct error *error)
 {
@@ -69,6 +75,8 @@ static const struct rendezvous_io io = {
     .done = local_on_done,
     .need_buffer = local_on_need_buffer,
     .released = local_on_released,
+    .fetch = local_on_fetch,
+    .staged = note_staged,
 };
 
 struct unread {

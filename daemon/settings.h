@@ -27,6 +27,15 @@ enum log_format {
     FORMAT_JSON,
 };
 
+/* As Welcome.GpuDirect in proto/local.proto. */
+enum gpu_direct {
+    GPU_DIRECT_NO,
+    GPU_DIRECT_YES,
+    GPU_DIRECT_REQUIRED,
+};
+
+static const char *const gpu_direct_names[] = {"no", "yes", "required", NULL};
+
 struct string_list {
     char **items;
     size_t count;
@@ -66,6 +75,10 @@ struct tcp_settings {
     bool encrypt;
     int64_t streams;  /* bulk connections of a link */
     char *congestion; /* NULL: the system's */
+};
+
+struct gpu_settings {
+    enum gpu_direct direct;
 };
 
 struct timeout_settings {
@@ -128,6 +141,7 @@ struct settings {
 
     struct rdma_settings rdma;
     struct tcp_settings tcp;
+    struct gpu_settings gpu;
     struct timeout_settings timeouts;
     struct limit_settings limits;
 

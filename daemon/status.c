@@ -3,6 +3,7 @@
 #include "daemon/local/local.h"
 #include "daemon/parts.h"
 #include "daemon/peer/peers.h"
+#include "daemon/report/staged_notes.h"
 
 #include <inttypes.h>
 
@@ -68,6 +69,7 @@ json_t *daemon_status(struct daemon *daemon)
         transports[settings->transport], "draining", counters->draining != 0, "longest_turn_s",
         (double)counters->longest_turn / SECOND, "limits", describe_limits(daemon), "counters",
         describe_counters(counters), "transfers", describe_transfers(counters));
+    json_object_set_new(status, "gpu", staged_describe(&daemon->context));
     if (status)
         peers_describe(daemon->peers, status);
     return status;

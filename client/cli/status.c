@@ -132,6 +132,21 @@ static void print_transfers(json_t *transfers)
     putchar('\n');
 }
 
+static void print_gpu(const json_t *gpu)
+{
+    json_t *rows = json_array();
+    size_t i;
+    json_t *row;
+    json_array_foreach (json_object_get(gpu, "staged"), i, row)
+        if (member_integer(row, "transfers"))
+            json_array_append(rows, row);
+    print_columns("GPU memory staged through host memory",
+                  COLUMNS({"REASON", "reason", cell_plain}, {"TRANSFERS", "transfers", cell_plain},
+                          {"LATEST", "latest", cell_plain}),
+                  rows);
+    json_decref(rows);
+}
+
 static void print_status(const json_t *status)
 {
     const json_t *rates = json_object_get(status, "rates");
@@ -160,6 +175,7 @@ static void print_status(const json_t *status)
                           {"USED", "used", cell_use}),
                   ports);
     print_peers(json_object_get(status, "peers"), rates != NULL);
+    print_gpu(json_object_get(status, "gpu"));
     print_columns("Clients",
                   COLUMNS({"PROCESS", "process", cell_process}, {"USER", "user", cell_plain},
                           {"REGIONS", "regions", cell_plain}, {"MEMORY", "memory_bytes", cell_size},

@@ -16,7 +16,7 @@
 #define LOCAL_FEATURES                                                                  \
     (LOCAL_FEATURE_TRIM | LOCAL_FEATURE_PRIORITY | LOCAL_FEATURE_WAIT_FOR_PEER |        \
      LOCAL_FEATURE_MORE_TOPICS | LOCAL_FEATURE_DIES_WITH_CLIENT | LOCAL_FEATURE_WATCH | \
-     LOCAL_FEATURE_INSIGHT | LOCAL_FEATURE_ANNEX)
+     LOCAL_FEATURE_INSIGHT | LOCAL_FEATURE_ANNEX | LOCAL_FEATURE_GPU)
 #define PROCESS_NAME_MAX 127
 
 struct local {
@@ -161,6 +161,10 @@ void client_detach_all(struct client *client);
 /* The list holds its memory until local_free_ranges. */
 struct range_list *client_ranges(struct client *client, Pb__Range *const *ranges, size_t count,
                                  struct error *error);
+
+/* gpu.c */
+void client_supply(struct client *client, const struct call *call, const Pb__Supply *supply);
+void client_note_gpu(struct client *client, const Pb__GpuNote *note);
 
 /* tables.c. Unless it fails, the reply follows when the table has loaded. */
 bool client_add_table(struct client *client, uint64_t id, const Pb__AddTable *add,

@@ -45,6 +45,8 @@ void local_on_need_buffer(struct caller *caller, uint64_t tag, const struct tens
                           uint64_t bytes);
 void local_on_released(struct caller *caller, uint64_t tag, enum release_reason reason,
                        bool is_snapshot);
+void local_on_fetch(struct caller *caller, uint64_t tag, uint64_t ticket,
+                    const struct range_list *selection);
 struct bytes local_describe_site(const struct site *site, enum stack_role role, struct bytes origin,
                                  enum stack_audience audience);
 char *site_line(const struct site *site);

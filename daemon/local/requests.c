@@ -41,6 +41,8 @@ static bool publish(struct client *client, const struct call *call, const Pb__Pu
         .has_checksum = message->has_checksum,
         .checksum = message->checksum,
         .dies_with_caller = message->dies_with_client,
+        .is_on_gpu = message->is_on_gpu,
+        .gpu_is_busy = message->gpu_is_busy,
         .label = {message->tensors, message->member_of, message->ranks, message->run},
         .snapshot_time = duration_of(message->snapshot_ns),
         .is_snapshot = message->snapshot && meta.bytes < LAZY_RELEASE_BYTES,
@@ -229,6 +231,12 @@ static bool start(struct client *client, const struct call *call, const Pb__Requ
         return client_query(client, call, request->query, error);
     case PB__REQUEST__OPERATION_AWAITING:
         rendezvous_awaiting(client->local->services.rv, &client->caller, request->awaiting->target);
+        return true;
+    case PB__REQUEST__OPERATION_SUPPLY:
+        client_supply(client, call, request->supply);
+        return true;
+    case PB__REQUEST__OPERATION_GPU_NOTE:
+        client_note_gpu(client, request->gpu_note);
         return true;
     default:
         return error_set(error, STATUS_UNIMPLEMENTED,

@@ -1,5 +1,6 @@
 /* What a sender says to a request: content, META_DATA_UPDATE or ERROR_STATUS. */
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/direct.h"
+#include "daemon/rendezvous/staging.h"
 
 #include <stdlib.h>
 
@@ -22,6 +23,35 @@ static bool has_details(const struct serve *serve)
            serve->options.mode != MODE_READ;
 }
 
+static bool reads_gpu(const struct serve *serve)
+{
+    return serve->publication->gpu && mode_moves_bytes(serve->options.mode) &&
+           serve_content_bytes(serve);
+}
+
+static bool computes_checksum(const struct serve *serve)
+{
+    return wants_checksum(serve) && (!serve->publication->has_checksum || serve->selection);
+}
+
+/* Sets is_staged if it is plain already that the daemon cannot send from the ranges. */
+static bool choose_way_from_gpu(struct serve *serve, struct error *error)
+{
+    struct obstacle obstacle;
+    if (serve->is_staged)
+        return true;
+    if (serve->ranges->count) {
+        serve->is_staged = serve->ranges->is_on_gpu &&
+                           !direct_may_work(serve->peer, computes_checksum(serve), &obstacle);
+        return !serve->is_staged || direct_give_way(serve->rv, &obstacle, error);
+    }
+    serve->is_staged = true;
+    /* Otherwise only the lender knows why, and has said so. */
+    if (serve->rv->settings->gpu.direct == GPU_DIRECT_NO)
+        serve->rv->io->staged(serve->rv->host, STAGED_SWITCHED_OFF, "gpu.direct = no");
+    return true;
+}
+
 static void finish_digest(struct digest *digest)
 {
     struct serve *serve = CONTAINER_OF(digest, struct serve, digest);
@@ -42,9 +72,11 @@ static bool start_digest(struct serve *serve, struct error *error)
         .value = publication->checksum,
         .finish = finish_digest,
     };
-    enum digest_start start = publication->has_checksum && !serve->selection
-                                  ? DIGEST_READY
-                                  : serve->rv->io->digest(serve->rv->host, &serve->digest);
+    enum digest_start start = DIGEST_READY;
+    if (computes_checksum(serve) && serve->is_staged)
+        start = staging_start(serve, SERVE_DIGESTING, error) ? DIGEST_PENDING : DIGEST_NO_MEMORY;
+    else if (computes_checksum(serve))
+        start = serve->rv->io->digest(serve->rv->host, &serve->digest);
     serve->has_digest = start == DIGEST_READY;
     if (start == DIGEST_PENDING)
         serve->work = SERVE_DIGESTING;
@@ -72,22 +104,35 @@ static void send_update(struct serve *serve, bool content_follows)
     peer_send(serve->peer, &message, false);
 }
 
-static struct range_list *select_part(const struct serve *serve, struct error *error)
+struct range_list *serve_select(const struct serve *serve, uint64_t start, uint64_t bytes,
+                                struct error *error)
 {
     if (serve->selection)
-        return range_list_slice(serve->selection, serve->part_start, serve->capacity, error);
+        return range_list_slice(serve->selection, start, bytes, error);
     struct range_list *part = range_list_new(1, 0, error);
-    struct range range = {.offset = serve->part_start, .length = serve->capacity, .count = 1};
+    struct range range = {.offset = start, .length = bytes, .count = 1};
     if (part)
         range_list_add(part, &range, UINT64_MAX, error);
     return part;
+}
+
+/* After the channel has refused the write with `error`. */
+static bool stage_instead(struct serve *serve, struct error *error)
+{
+    if (!serve->ranges->is_on_gpu || serve->is_staged || serve->outbound.posted)
+        return false;
+    struct obstacle obstacle = obstacle_of_refusal(error);
+    serve->is_staged = true;
+    return direct_give_way(serve->rv, &obstacle, error) &&
+           staging_start(serve, SERVE_WRITING, error);
 }
 
 static bool start_write(struct serve *serve, struct error *error)
 {
     free(serve->part);
     serve->part = NULL;
-    if (serve->capacity < serve_content_bytes(serve) && !(serve->part = select_part(serve, error)))
+    if (serve->capacity < serve_content_bytes(serve) &&
+        !(serve->part = serve_select(serve, serve->part_start, serve->capacity, error)))
         return false;
     struct outbound *outbound = &serve->outbound;
     serve->posted_earlier += outbound->posted;
@@ -101,7 +146,11 @@ static bool start_write(struct serve *serve, struct error *error)
         .target = serve->target,
     };
     serve->target.scatter = (struct bytes){0};
-    if (!serve->peer->io->write(serve->peer->link, outbound, error))
+    bool has_started = serve->is_staged
+                           ? staging_start(serve, SERVE_WRITING, error)
+                           : serve->peer->io->write(serve->peer->link, outbound, error) ||
+                                 stage_instead(serve, error);
+    if (!has_started)
         return false;
     if (!serve->has_written && serve->account->recorders)
         serve->writing_since = now(serve->rv);
@@ -113,6 +162,10 @@ static bool start_write(struct serve *serve, struct error *error)
 
 static bool answer(struct serve *serve, struct error *error)
 {
+    if (reads_gpu(serve) && serve->publication->gpu->is_busy)
+        return staging_await_gpu(serve, error);
+    if (reads_gpu(serve) && !choose_way_from_gpu(serve, error))
+        return false;
     if (wants_checksum(serve) && !serve->has_digest && !start_digest(serve, error))
         return false;
     if (serve->work == SERVE_DIGESTING)
@@ -182,11 +235,8 @@ static void trace(const struct serve *serve)
                                       });
 }
 
-void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
-                           const struct error *error)
+void serve_on_written(struct serve *serve, const struct error *error)
 {
-    (void)peer;
-    struct serve *serve = CONTAINER_OF(outbound, struct serve, outbound);
     serve->work = SERVE_IDLE;
     if (serve->state == SERVE_MATCHED && error) {
         serve_fail_with(serve, error);
@@ -199,4 +249,20 @@ void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
         trace(serve);
     }
     serve_advance(serve);
+}
+
+void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
+                           const struct error *error)
+{
+    (void)peer;
+    if (outbound->is_slice) {
+        staging_on_written(outbound, error);
+        return;
+    }
+    struct serve *serve = CONTAINER_OF(outbound, struct serve, outbound);
+    struct error failure;
+    if (error)
+        failure = *error;
+    if (!error || serve->state != SERVE_MATCHED || !stage_instead(serve, &failure))
+        serve_on_written(serve, error ? &failure : NULL);
 }

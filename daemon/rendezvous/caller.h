@@ -30,6 +30,7 @@ struct caller {
     const char *how_gone; /* a constant that completes "the process ..." */
     size_t receive_count;
     size_t promise_count;
+    uint64_t slice_bytes; /* of its loans on GPUs, that it is asked to hold in shared memory */
     uint64_t awaited_tag; /* the receive for which it has last been blocked, */
     int64_t awaited_at;   /* and when */
     bool has_transferred; /* so it is more than somebody's look at the status */

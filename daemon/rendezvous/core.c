@@ -38,6 +38,7 @@ void rendezvous_free(struct rendezvous *rv)
     AUDIT(RB_EMPTY(&rv->accounts) && !rv->counters->arriving_bytes);
     AUDIT(RB_EMPTY(&rv->names) && LIST_EMPTY(&rv->peers) && ordered_is_empty(&rv->receives));
     AUDIT(!rv->counters->tensors && !rv->counters->parked_requests && !rv->counters->receives);
+    AUDIT(ordered_is_empty(&rv->outlets) && ordered_is_empty(&rv->fetches));
     spares_release(&rv->spare_publications);
     spares_release(&rv->spare_receives);
     spares_release(&rv->spare_serves);

@@ -39,6 +39,7 @@ struct rendezvous {
 
     struct name_tree names;
     uint64_t last_publication;
+    struct ordered_set lingering; /* publications, by number */
     /* How many rules have a prefix of each length, so that a lookup tries only those lengths. */
     uint32_t prefix_lengths[TENSOR_NAME_MAX + 1];
     size_t prefix_rules;
@@ -57,6 +58,11 @@ struct rendezvous {
     uint64_t wanted_routes;
     size_t abandoned_digests; /* of serves that have ended */
     LIST_HEAD(, rv_peer) peers;
+
+    /* staging.c */
+    struct ordered_set outlets;
+    struct ordered_set fetches; /* the unanswered ones, by ticket */
+    uint64_t last_ticket;
 
     struct spares spare_publications, spare_receives, spare_serves;
 };

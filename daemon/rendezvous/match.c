@@ -1,6 +1,6 @@
 /* Finds a request's tensor, or parks the request until there is one. */
 #include "daemon/rendezvous/removal.h"
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/staging.h"
 
 #include <inttypes.h>
 
@@ -77,7 +77,7 @@ static bool check_fit(const struct serve *serve, const struct publication *publi
                       struct error *error)
 {
     const struct tensor_meta *meta = &publication->meta;
-    if (serve->selection && !meta->dead && serve->selection->end > publication->ranges->bytes)
+    if (serve->selection && !meta->dead && serve->selection->end > publication_bytes(publication))
         return error_set(error, STATUS_OUT_OF_RANGE,
                          "the selection ends at byte %" PRIu64 ", but %s has %" PRIu64,
                          serve->selection->end, tensor_meta_text(meta).text, meta->bytes);
@@ -87,6 +87,9 @@ static bool check_fit(const struct serve *serve, const struct publication *publi
         return error_set(error, STATUS_PERMISSION_DENIED,
                          "only its publisher's user (%s), on the same host, may map a tensor",
                          account_name(publisher));
+    if (serve->options.mode == MODE_MAP && publication->gpu)
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "the tensor is lent from GPU memory, which cannot be mapped: read a copy");
     return true;
 }
 
@@ -187,6 +190,10 @@ static void match(struct serve *serve, const struct wake *wake)
     struct publication *publication = options->newest
                                           ? find_newest(serve, &must_wait)
                                           : publication_find_live(serve->name, serve->step);
+    if (options->mode == MODE_PEEK && options->publication && !is_wanted(serve, publication))
+        publication =
+            publication_find_lingering(serve->rv, serve->name, serve->step, options->publication)
+                ?: publication;
     if (wake && (serve->parked.minor & ~PLAIN_READER) < wake->birth &&
         is_wanted(serve, wake->publication) && (!options->newest || !publication))
         publication = wake->publication;

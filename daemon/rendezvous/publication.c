@@ -2,7 +2,7 @@
 #include "common/text.h"
 #include "daemon/rendezvous/access.h"
 #include "daemon/rendezvous/removal.h"
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/staging.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -37,6 +37,9 @@ static void destroy(struct rendezvous *rv, struct publication *publication)
 {
     struct caller *caller = publication->site.caller;
     timer_clear(rv, &publication->timer);
+    if (publication->is_lingering)
+        ordered_remove(&rv->lingering, &publication->in_news);
+    gpu_loan_free(publication->gpu);
     rv->io->free_ranges(publication->ranges);
     bookkeeping_refund(caller->account, &publication->charged);
     usage_remove_tensor(caller->account, publication->usage, publication->meta.bytes);
@@ -180,11 +183,51 @@ void publication_revoke(struct rendezvous *rv, struct publication *publication,
     fail_readers(rv, publication, cause);
 }
 
+void publication_linger(struct rendezvous *rv, struct publication *publication)
+{
+    publication->is_lingering =
+        ordered_insert(&rv->lingering, &publication->in_news, 0, publication->number);
+}
+
+struct publication *publication_find_lingering(struct rendezvous *rv, struct name *name,
+                                               int64_t step, uint64_t number)
+{
+    struct publication *publication = publication_find(name, step);
+    if (!publication || publication->number != number || publication_is_being_revoked(publication))
+        publication = publication_in_news(ordered_find(&rv->lingering, 0, number));
+    return publication && publication->name == name && publication->step == step &&
+                   publication->claims && !publication->revocation
+               ? publication
+               : NULL;
+}
+
+static void let_reads_finish(struct rendezvous *rv, struct publication *publication)
+{
+    unlist(rv, publication, RELEASE_DROPPED, "", "");
+    if (publication->claims)
+        publication_linger(rv, publication);
+    release_if_unused(rv, publication);
+}
+
 void publication_evict(struct rendezvous *rv, struct publication *publication)
 {
     refuse_successor(rv, publication, STATUS_ABORTED, "newer steps have replaced this one");
-    unlist(rv, publication, RELEASE_DROPPED, "", "");
-    release_if_unused(rv, publication);
+    let_reads_finish(rv, publication);
+}
+
+static void lose_gpu_memory(struct rendezvous *rv, struct publication *publication)
+{
+    const struct caller *lender = publication->site.caller;
+    struct error why;
+    error_set(&why, STATUS_ABORTED,
+              "the tensor was lent from GPU memory, and its lender, %s (pid %" PRIu32 "), %s",
+              lender->process, lender->pid, lender->how_gone);
+    struct cause *cause =
+        cause_new(why.status, &publication->site, ROLE_PUBLISHED, bytes_of_string(why.message));
+    if (publication->state == PUBLICATION_LISTED)
+        unlist(rv, publication, RELEASE_DROPPED, "", "");
+    fail_readers(rv, publication, cause);
+    cause_unref(cause);
 }
 
 void publication_orphan(struct rendezvous *rv, struct publication *publication)
@@ -194,10 +237,10 @@ void publication_orphan(struct rendezvous *rv, struct publication *publication)
     if (publication->state == PUBLICATION_WAITING) {
         refuse_successor(rv, publication_find(publication->name, publication->step),
                          STATUS_CANCELLED, "its publisher has gone");
+    } else if (publication->gpu) {
+        lose_gpu_memory(rv, publication);
     } else if (publication->state == PUBLICATION_LISTED) {
-        /* Reads in flight still finish, as for an evicted step. */
-        unlist(rv, publication, RELEASE_DROPPED, "", "");
-        release_if_unused(rv, publication);
+        let_reads_finish(rv, publication);
     }
 }
 
@@ -379,6 +422,29 @@ static size_t footprint_of(const struct publish_request *request)
     return range_list_footprint(request->ranges) + request->user_data.size;
 }
 
+static bool check_ranges(const struct rendezvous *rv, const struct publish_request *request,
+                         struct error *error)
+{
+    const struct range_list *ranges = request->ranges;
+    if (ranges->is_on_gpu && !request->is_on_gpu)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "its ranges are in a dma-buf, but it is no loan of GPU memory");
+    if (request->is_on_gpu && !ranges->count) {
+        if (rv->settings->gpu.direct == GPU_DIRECT_REQUIRED && request->meta->bytes)
+            return error_set(error, STATUS_FAILED_PRECONDITION,
+                             "%s has gpu.direct = required, but this GPU memory is not exported",
+                             rv->settings->name);
+        return (request->meta->bytes <= INT64_MAX &&
+                request->annex_bytes <= INT64_MAX - request->meta->bytes) ||
+               error_set(error, STATUS_INVALID_ARGUMENT, "the annex is too large");
+    }
+    return (ranges->bytes >= request->annex_bytes &&
+            ranges->bytes - request->annex_bytes == request->meta->bytes) ||
+           error_set(error, STATUS_INVALID_ARGUMENT,
+                     "%s has %" PRIu64 " bytes, but its ranges hold %" PRIu64,
+                     tensor_meta_text(request->meta).text, request->meta->bytes, ranges->bytes);
+}
+
 static bool check_request(struct rendezvous *rv, const struct account *account,
                           const struct publish_request *request, struct error *error)
 {
@@ -386,12 +452,8 @@ static bool check_request(struct rendezvous *rv, const struct account *account,
         return error_set(error, STATUS_UNAVAILABLE,
                          "%s is draining, and takes no publish until `tensorctl drain --cancel`",
                          rv->settings->name);
-    if (request->ranges->bytes < request->annex_bytes ||
-        request->ranges->bytes - request->annex_bytes != request->meta->bytes)
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "%s has %" PRIu64 " bytes, but its ranges hold %" PRIu64,
-                         tensor_meta_text(request->meta).text, request->meta->bytes,
-                         request->ranges->bytes);
+    if (!check_ranges(rv, request, error))
+        return false;
     if (request->user_data.size > TENSOR_USER_DATA_MAX)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "the caller's metadata has %zu bytes; the limit is %d",
@@ -443,7 +505,12 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     struct account *account = call->site.caller->account;
     struct publication *publication =
         spares_take(&rv->spare_publications, sizeof(*publication) + request->user_data.size);
-    struct name *name = publication ? name_hold(rv, &call->key) : NULL;
+    struct gpu_loan *gpu =
+        request->is_on_gpu
+            ? gpu_loan_new(request->meta->bytes + request->annex_bytes, request->gpu_is_busy)
+            : NULL;
+    struct name *name =
+        publication && (gpu || !request->is_on_gpu) ? name_hold(rv, &call->key) : NULL;
     struct tensor_key base_key = {
         call->key.space, {call->key.name.data, request->label.member_of}, 0};
     struct name *base = NULL;
@@ -453,6 +520,7 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     if (!usage) {
         name_unref(rv, base);
         name_unref(rv, name);
+        gpu_loan_free(gpu);
         free(publication);
         return NULL;
     }
@@ -475,7 +543,8 @@ struct publication *publication_new(struct rendezvous *rv, const struct call *ca
     publication->site = site_hold(call->site);
     ordered_insert(&call->site.caller->publications, &publication->in_caller, 0, ++rv->sequence);
     publication->tag = call->tag;
-    publication->dies_with_caller = request->dies_with_caller;
+    publication->dies_with_caller = request->dies_with_caller || gpu;
+    publication->gpu = gpu;
     publication->is_snapshot = request->is_snapshot;
     publication->has_checksum = request->has_checksum;
     publication->checksum = request->checksum;

@@ -197,3 +197,5 @@ bool settles_resend_one(struct rv_peer *peer);
 void settles_forget(struct rv_peer *peer, uint64_t number);
 bool settles_forget_one(struct rv_peer *peer);
 void settles_count_one_seen(struct rv_peer *peer);
+/* Sends SETTLE_ACK, which does no harm at any time. */
+void settles_acknowledge(struct rv_peer *peer);

@@ -10,7 +10,7 @@ bool rendezvous_next_tensor(struct caller *caller, uint64_t *birth,
         return false;
     *birth = publication_birth(publication);
     bool can_move = publication->state != PUBLICATION_ENDED && !publication->old_ranges &&
-                    !publication_is_doomed(publication);
+                    !publication->gpu && !publication_is_doomed(publication);
     *ranges = can_move ? publication->ranges : NULL;
     return true;
 }

@@ -104,6 +104,13 @@ bool publication_is_doomed(const struct publication *publication)
            removal_of_publication(publication);
 }
 
+bool publication_is_being_revoked(const struct publication *publication)
+{
+    const struct removal *removal = removal_of_publication(publication);
+    return (publication->gpu && publication->site.caller->gone_at) ||
+           (removal && removal->order.kind != REMOVAL_EVICT);
+}
+
 bool rule_is_doomed(const struct rule *rule)
 {
     struct removal *removal;

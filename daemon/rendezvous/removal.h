@@ -44,6 +44,8 @@ void removal_start(struct rendezvous *rv, const struct tensor_key *key,
 bool removals_relieve(struct rendezvous *rv, struct account *account);
 
 bool publication_is_doomed(const struct publication *publication);
+/* It is doomed, and its reads in flight will fail. */
+bool publication_is_being_revoked(const struct publication *publication);
 bool rule_is_doomed(const struct rule *rule);
 
 /* For an event that needs the key now. It does not wait for the sweep. */

@@ -47,6 +47,10 @@ struct digest {
     uint64_t bytes;
     uint64_t value;
     bool is_abandoned; /* nobody wants the value any more, so `finish` may come early */
+    /* It goes on from the pieces that `carry` stands for, and is never DIGEST_READY. The owner
+     * frees `carry`, which starts as NULL. */
+    bool is_piecemeal;
+    void *carry;
     void (*finish)(struct digest *digest);
 };
 
@@ -122,6 +126,11 @@ struct rendezvous_io {
                         uint64_t bytes);
     void (*released)(struct caller *caller, uint64_t tag, enum release_reason reason,
                      bool is_snapshot);
+    /* As Fetch in proto/local.proto. `selection` may be NULL. */
+    void (*fetch)(struct caller *caller, uint64_t tag, uint64_t ticket,
+                  const struct range_list *selection);
+    /* One transfer of GPU memory goes through host memory. */
+    void (*staged)(void *host, enum staged_reason reason, const char *why);
 };
 
 /* NULL without memory. `settings` and `counters` must outlive it. */
@@ -185,6 +194,8 @@ struct publish_request {
     uint64_t checksum;
     bool is_snapshot;
     bool dies_with_caller;
+    bool is_on_gpu; /* then the ranges may be empty */
+    bool gpu_is_busy;
     struct label label;
     int64_t snapshot_time;
 };
@@ -193,6 +204,11 @@ struct publish_request {
  * success, one `released` later. */
 bool rendezvous_publish(struct rendezvous *rv, const struct call *call,
                         const struct publish_request *request, struct error *error);
+
+/* Answers `fetch` with ranges, which it takes, or else with a failure. One successful `done` comes,
+ * perhaps before it returns. */
+void rendezvous_supply(struct rendezvous *rv, const struct call *call, uint64_t ticket,
+                       struct range_list *ranges, const struct error *failure);
 
 /* For moving a caller's tensors in memory. The first sets `birth` to that of the next tensor after
  * it, and `ranges` to NULL if that one cannot move now; it gives false at the end. The second takes

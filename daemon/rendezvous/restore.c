@@ -1,6 +1,7 @@
 #include "daemon/rendezvous/inquiry.h"
 #include "daemon/rendezvous/route.h"
 #include "daemon/rendezvous/saved.h"
+#include "daemon/rendezvous/staging.h"
 
 static bool refuse(struct error *error, const char *what)
 {
@@ -112,6 +113,9 @@ static bool restore_publication(struct table_restoration *restoration,
         .checksum = saved->checksum,
         .is_snapshot = saved->is_snapshot,
         .dies_with_caller = saved->dies_with_client,
+        .is_on_gpu = saved->is_on_gpu,
+        .gpu_is_busy = saved->gpu_is_busy,
+        .annex_bytes = saved->gpu_annex_bytes,
         .label = {saved->tensors, saved->member_of, saved->ranks, saved->run},
     };
     if (!request.ranges || !meta_from_proto(saved->meta, &meta, error))
@@ -125,9 +129,11 @@ static bool restore_publication(struct table_restoration *restoration,
     publication->reason = (enum release_reason)saved->reason;
     publication->ttl = saved->ttl;
     publication->since = saved->since;
-    if (meta.bytes > request.ranges->bytes ||
+    if (meta.bytes > publication_bytes(publication) ||
         !place_publication(restoration, publication, saved->state))
         return refuse(error, "tensor");
+    if (saved->is_lingering && publication->state == PUBLICATION_ENDED)
+        publication_linger(restoration->rv, publication);
     if (saved->deadline)
         publication_set_timer(restoration->rv, publication, saved->deadline);
     return true;
@@ -283,6 +289,7 @@ bool rendezvous_restore(struct table_restoration *restoration, const Pb__SavedRe
     case PB__SAVED_RECORD__KIND_NUMBERS:
         restoration->rv->last_publication = record->numbers->last_publication;
         restoration->rv->last_receive = record->numbers->last_receive;
+        restoration->rv->last_ticket = record->numbers->last_ticket;
         return true;
     case PB__SAVED_RECORD__KIND_SESSION:
         return restore_session(&restoration->io, record->session, error);

@@ -1,6 +1,6 @@
 #include "daemon/rendezvous/receive.h"
 #include "daemon/rendezvous/saved.h"
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/staging.h"
 
 struct saver {
     const struct save_io *io;
@@ -116,6 +116,12 @@ static void save_publication(struct saver *saver, const struct publication *publ
     saved.member_of = publication->label.member_of;
     saved.ranks = publication->label.ranks;
     saved.run = publication->label.run;
+    if (publication->gpu) {
+        saved.is_on_gpu = true;
+        saved.gpu_is_busy = publication->gpu->is_busy;
+        saved.gpu_annex_bytes = publication->gpu->bytes - publication->meta.bytes;
+    }
+    saved.is_lingering = publication->is_lingering;
     saved.reason = publication->reason;
     saved.ttl = publication->ttl;
     saved.since = publication->since;
@@ -279,6 +285,7 @@ bool rendezvous_save(struct rendezvous *rv, const struct save_io *io)
     Pb__SavedNumbers numbers = PB__SAVED_NUMBERS__INIT;
     numbers.last_publication = rv->last_publication;
     numbers.last_receive = rv->last_receive;
+    numbers.last_ticket = rv->last_ticket;
     put(&saver, SAVED_RECORD(NUMBERS, numbers, &numbers));
 
     struct name *name = name_at_or_after(rv, &(struct tensor_key){0});

@@ -2,6 +2,7 @@
 
 #include "common/dtype.h"
 #include "daemon/rendezvous/access.h"
+#include "daemon/rendezvous/staging.h"
 
 #include <stdlib.h>
 
@@ -13,6 +14,8 @@ const char *serve_phase(const struct serve *serve)
         return "waiting for the publish";
     if (serve->state == SERVE_FAILED)
         return serve->has_written ? "sending the content" : "waiting for the publish";
+    if (staging_awaits_lender(serve))
+        return "waiting for the lender's GPU";
     if (serve->work != SERVE_IDLE)
         return serve->work == SERVE_WRITING ? "sending the content" : "computing the checksum";
     return serve->has_written || !mode_moves_bytes(serve->options.mode)
@@ -69,7 +72,7 @@ static void send_settled(struct rv_peer *peer, uint64_t id, uint64_t posted, con
 
 void serve_advance(struct serve *serve)
 {
-    if (serve->work != SERVE_IDLE)
+    if (serve->work != SERVE_IDLE || serve->staging)
         return;
     if (serve->state == SERVE_MATCHED && serve->owes_answer) {
         serve_answer(serve);
@@ -86,15 +89,23 @@ void serve_advance(struct serve *serve)
     }
 }
 
+void serve_abandon_digest(struct serve *serve)
+{
+    serve->rv->abandoned_digests += serve->work == SERVE_DIGESTING && !serve->digest.is_abandoned;
+    serve->digest.is_abandoned = true;
+}
+
 static void stop(struct serve *serve, enum serve_state state)
 {
-    bool was_sending = serve->state == SERVE_MATCHED && serve->work == SERVE_WRITING;
+    bool was_sending =
+        serve->state == SERVE_MATCHED && serve->work == SERVE_WRITING && !serve->staging;
+    if (serve->staging)
+        staging_stop(serve, false);
     if (serve->state == SERVE_MATCHED)
         serve->peer->moving -= mode_moves_bytes(serve->options.mode);
-    serve->rv->abandoned_digests += serve->work == SERVE_DIGESTING && !serve->digest.is_abandoned;
+    serve_abandon_digest(serve);
     serve_unpark(serve);
     serve->state = state;
-    serve->digest.is_abandoned = true;
     if (was_sending)
         serve->peer->io->stop_write(serve->peer->link, &serve->outbound);
     return_claim(serve);
@@ -350,7 +361,8 @@ static void settle_failure(struct serve *serve, const struct wire_message *messa
     serve_explain(serve, message->groups, &diagnosis);
     report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
     /* How much was posted is known only once the write has stopped. */
-    serve->owes_settled = message->wants_answer && serve->work == SERVE_WRITING;
+    serve->owes_settled =
+        message->wants_answer && serve->work == SERVE_WRITING && !staging_awaits_lender(serve);
     if (message->wants_answer && !serve->owes_settled)
         send_settled(serve->peer, serve_id(serve), serve_posted(serve), diagnosis.account.message,
                      diagnosis.site, diagnosis.role, diagnosis.origin);
@@ -395,6 +407,8 @@ bool serve_catch_up(struct serve *serve)
         return true;
     bool has_lapsed = serve->epoch < peer->lapse_epoch;
     serve->epoch = peer->epoch;
+    if (serve->staging)
+        staging_stop(serve, true);
     serve->owes_answer = serve->owes_error = serve->owes_settled = serve->has_written = false;
     serve->outbound.posted = serve->posted_earlier = serve->part_end = 0;
     if (serve->work == SERVE_WRITING)

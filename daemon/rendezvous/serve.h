@@ -56,6 +56,8 @@ struct serve {
     struct cause *cause;
     bool has_digest;
     struct digest digest;
+    bool is_staged;          /* its GPU memory has been found unable to go directly */
+    struct staging *staging; /* or NULL */
 
     /* The latest write. A reader may ask for the content in parts, one after another. */
     struct outbound outbound;
@@ -102,6 +104,8 @@ void serve_fail(struct serve *serve, struct cause *cause);
 void serve_fail_with(struct serve *serve, const struct error *error);
 /* Ends a serve that needs no SETTLE, and frees it. */
 void serve_dismiss(struct serve *serve);
+/* Nobody wants the checksum that may be under way. */
+void serve_abandon_digest(struct serve *serve);
 /* Its publication is being taken away. */
 void serve_revoke(struct serve *serve);
 /* Does whatever its state now calls for, which may free it. */
@@ -134,5 +138,10 @@ void watch_look(struct serve *serve);
 
 /* answer.c: META_DATA_UPDATE, content and ERROR_STATUS. */
 uint64_t serve_content_bytes(const struct serve *serve);
+/* The selection for that much of the content, which the caller frees. */
+struct range_list *serve_select(const struct serve *serve, uint64_t start, uint64_t bytes,
+                                struct error *error);
+/* Its write is over. It may free the serve. */
+void serve_on_written(struct serve *serve, const struct error *error);
 void serve_answer(struct serve *serve);
 void serve_send_error(struct serve *serve);

@@ -95,7 +95,7 @@ bool settles_forget_one(struct rv_peer *peer)
     return true;
 }
 
-static void acknowledge(struct rv_peer *peer)
+void settles_acknowledge(struct rv_peer *peer)
 {
     peer->settles_acknowledged = peer->settles_seen;
     peer_send(peer, &(struct wire_message){.type = WIRE_SETTLE_ACK, .number = peer->settles_seen},
@@ -107,13 +107,13 @@ static void acknowledge_the_rest(struct rendezvous *rv, struct timer *timer)
     (void)rv;
     struct rv_peer *peer = CONTAINER_OF(timer, struct rv_peer, acknowledge_timer);
     if (peer->settles_seen > peer->settles_acknowledged)
-        acknowledge(peer);
+        settles_acknowledge(peer);
 }
 
 void settles_count_one_seen(struct rv_peer *peer)
 {
     if (++peer->settles_seen - peer->settles_acknowledged >= ACKNOWLEDGE_EVERY)
-        acknowledge(peer);
+        settles_acknowledge(peer);
     else if (!peer->acknowledge_timer.fire)
         timer_set(peer->rv, &peer->acknowledge_timer, now(peer->rv) + ACKNOWLEDGE_DELAY,
                   acknowledge_the_rest);

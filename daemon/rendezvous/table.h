@@ -64,7 +64,7 @@ enum shelf {
 struct publication {
     struct ordered_node node;
     struct ordered_node in_caller; /* by birth */
-    struct ordered_node in_news;   /* of `base`, while it is listed */
+    struct ordered_node in_news;   /* of `base` while it is listed, and then in `lingering` */
     struct name *name;
     struct name *base; /* the name of which it is a member, or else its own */
     struct label label;
@@ -83,6 +83,7 @@ struct publication {
     uint32_t holder_count;
     uint32_t pins;            /* sweeps that need it to stay */
     struct cause *revocation; /* why reads in flight must fail, or NULL */
+    bool is_lingering;        /* it has ended, but its reads in flight finish */
 
     bool keep;
     bool was_read;
@@ -100,6 +101,7 @@ struct publication {
     bool dies_with_caller;
     bool has_checksum;
     uint64_t checksum;
+    struct gpu_loan *gpu; /* or NULL; see staging.h */
     struct range_list *ranges;
     struct range_list *old_ranges; /* from before its bytes were moved, while holders read them */
     uint32_t old_range_holders;
@@ -168,6 +170,14 @@ void publication_revoke(struct rendezvous *rv, struct publication *publication,
 
 /* Only takes it out of the table: a reader that has begun still gets it whole. */
 void publication_evict(struct rendezvous *rv, struct publication *publication);
+
+/* Lets publication_find_lingering find one that has ended. */
+void publication_linger(struct rendezvous *rv, struct publication *publication);
+
+/* The publication of that number, if it is leaving the table or has left it, and a reader that
+ * still gets it whole holds a claim. Such a reader may go on in further requests. */
+struct publication *publication_find_lingering(struct rendezvous *rv, struct name *name,
+                                               int64_t step, uint64_t number);
 
 /* Its caller has gone. */
 void publication_orphan(struct rendezvous *rv, struct publication *publication);

@@ -5,7 +5,7 @@
 #include "common/dtype.h"
 #include "common/proto_convert.h"
 #include "daemon/rendezvous/removal.h"
-#include "daemon/rendezvous/serve.h"
+#include "daemon/rendezvous/staging.h"
 #include "proto/watch.pb-c.h"
 
 #include <stdlib.h>
@@ -55,7 +55,7 @@ static void add_item(struct page *page, const struct publication *publication, i
     item->meta = &page->metas[position];
     item->mark = bytes_to_proto((struct bytes){user_data.data, MIN(user_data.size, MARK_SIZE)});
     item->ranks = publication->label.ranks;
-    item->annex_bytes = publication->ranges->bytes - publication->meta.bytes;
+    item->annex_bytes = publication_bytes(publication) - publication->meta.bytes;
     item->keep = publication->keep;
     item->age_ns = (uint64_t)(time - publication->since);
     page->bytes += pb__news_item__get_packed_size(item) + sizeof(uint32_t);

@@ -63,6 +63,17 @@ static void print_receives(FILE *stream, const struct counters *counters)
     fprintf(stream, PREFIX "receive_duration_seconds_count %" PRIu64 "\n", count);
 }
 
+static void print_staged(FILE *stream, const struct counters *counters)
+{
+    describe(stream, "gpu_staged_total", "counter",
+             "Transfers of GPU memory that were staged through host memory, by reason.");
+#define X(name, text)                                                             \
+    fprintf(stream, PREFIX "gpu_staged_total{reason=\"" text "\"} %" PRIu64 "\n", \
+            counters->staged[STAGED_##name]);
+    STAGED_REASON_LIST(X)
+#undef X
+}
+
 static bool is_up(const json_t *peer)
 {
     return strcmp(text_at(peer, "state"), "up") == 0;
@@ -225,6 +236,7 @@ void metrics_print(FILE *stream, const struct context *context, const json_t *st
     print_settings(stream, context, status);
     print_limits(stream, json_object_get(status, "limits"));
     print_receives(stream, &context->counters);
+    print_staged(stream, &context->counters);
     print_links(stream, json_object_get(status, "peers"));
     print_ports(stream, json_object_get(status, "ports"));
 }

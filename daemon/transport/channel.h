@@ -35,12 +35,19 @@ struct outbound {
     const struct range_list *layout;    /* NULL only if `bytes` is 0 */
     const struct range_list *selection; /* NULL: the whole layout */
     uint64_t bytes;                     /* 0 still sends one empty write */
+    uint64_t offset;                    /* where they go in the peer's buffer */
     struct wire_target target;          /* from the peer, so not to be trusted */
+    bool is_slice;                      /* the caller's note: one of several writes to the buffer */
 
     uint64_t posted;         /* how many bytes the peer will see arrive; final at `written` */
     struct channel *channel; /* the caller's note of which of its channels has the write */
     void *transport_data;
 };
+
+/* Only RDMA takes ranges that are on a GPU. A refusal of them has one of these statuses, or else
+ * tells of a registration that failed. */
+#define REFUSED_FOR_TCP STATUS_UNIMPLEMENTED
+#define REFUSED_FOR_NO_RAIL STATUS_FAILED_PRECONDITION
 
 enum exposure {
     EXPOSURE_READY,

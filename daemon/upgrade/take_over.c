@@ -99,6 +99,8 @@ static void restore_counters(struct counters *counters, const Pb__SavedProcess *
         counters->transfers[i] = saved->transfers[i];
     for (size_t i = 0; i < MIN(saved->n_latency, ARRAY_SIZE(counters->latency)); i++)
         counters->latency[i] = saved->latency[i];
+    for (size_t i = 0; i < MIN(saved->n_staged, ARRAY_SIZE(counters->staged)); i++)
+        counters->staged[i] = saved->staged[i];
     counters->latency_sum = saved->latency_sum;
     counters->draining = saved->is_draining;
     counters->upgrades++;

@@ -48,6 +48,8 @@ static bool put_process(const struct upgrade *upgrade, struct state_file *file,
     saved->n_transfers = ARRAY_SIZE(counters.transfers);
     saved->latency = counters.latency;
     saved->n_latency = ARRAY_SIZE(counters.latency);
+    saved->staged = counters.staged;
+    saved->n_staged = ARRAY_SIZE(counters.staged);
     saved->latency_sum = counters.latency_sum;
     return state_file_put(file, SAVED_RECORD(PROCESS, process, saved));
 }

@@ -21,6 +21,7 @@ struct copy_job {
     struct range_walk from;
     struct range_walk to;
     uint64_t position;
+    uint64_t offset; /* of the write in `to` */
     uint64_t size;
 };
 
@@ -65,11 +66,11 @@ static void break_down(struct loopback *loopback)
 }
 
 static void copy_content(struct range_walk *from, struct range_walk *to, uint64_t position,
-                         uint64_t size)
+                         uint64_t offset, uint64_t size)
 {
     for (uint64_t end = position + size; position < end;) {
         struct piece piece = range_walk_at(from, position, end - position);
-        content_scatter(to, position, piece_data(piece), piece.length);
+        content_scatter(to, offset + position, piece_data(piece), piece.length);
         position += piece.length;
     }
 }
@@ -91,7 +92,7 @@ static void report_written(struct loopback *loopback, struct outbound *outbound)
 static void run_chunk(struct job *job)
 {
     struct copy_job *chunk = CONTAINER_OF(job, struct copy_job, job);
-    copy_content(&chunk->from, &chunk->to, chunk->position, chunk->size);
+    copy_content(&chunk->from, &chunk->to, chunk->position, chunk->offset, chunk->size);
 }
 
 static void finish_chunk(struct job *job)
@@ -111,8 +112,9 @@ static void start_chunk(struct loopback *loopback, struct copy_job *chunk,
     uint64_t share =
         MIN(MAX(howmany(outbound->bytes, loopback->jobs_allowed), CHUNK_MIN), CHUNK_MAX);
     uint64_t size = MIN(share, outbound->bytes - outbound->posted);
-    struct inbound *inbound = content_admit(&loopback->channel, outbound->index, outbound->posted,
-                                            size, &loopback->failure);
+    struct inbound *inbound =
+        content_admit(&loopback->channel, outbound->index, outbound->offset + outbound->posted,
+                      size, &loopback->failure);
     if (!inbound) {
         break_down(loopback);
         return;
@@ -124,6 +126,7 @@ static void start_chunk(struct loopback *loopback, struct copy_job *chunk,
         .from = walk_of_outbound(outbound),
         .to = {.layout = inbound->ranges},
         .position = outbound->posted,
+        .offset = outbound->offset,
         .size = size,
     };
     large_writes_post(&loopback->large_writes, outbound, size);
@@ -142,14 +145,15 @@ static void start_chunks(struct loopback *loopback)
 
 static void copy_small(struct loopback *loopback, struct outbound *outbound)
 {
-    struct inbound *inbound =
-        content_admit(&loopback->channel, outbound->index, 0, outbound->bytes, &loopback->failure);
+    struct inbound *inbound = content_admit(&loopback->channel, outbound->index, outbound->offset,
+                                            outbound->bytes, &loopback->failure);
     if (!inbound) {
         break_down(loopback);
         return;
     }
     struct range_walk from = walk_of_outbound(outbound);
-    copy_content(&from, &(struct range_walk){.layout = inbound->ranges}, 0, outbound->bytes);
+    copy_content(&from, &(struct range_walk){.layout = inbound->ranges}, 0, outbound->offset,
+                 outbound->bytes);
     outbound->posted = outbound->bytes;
     report_content(loopback, outbound->index, outbound->bytes);
     report_written(loopback, outbound);

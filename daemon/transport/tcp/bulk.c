@@ -234,7 +234,7 @@ static void post_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, struct o
         .is_lent = is_lent,
         .index = outbound->index,
         .size = size,
-        .position = outbound->posted,
+        .position = outbound->offset + outbound->posted,
     };
     if (!tcp_queue_frame(tcp, frame, 0))
         return;

@@ -121,7 +121,7 @@ static void flush(struct channel *channel)
 
 static bool goes_in_chunks(const struct tcp_channel *tcp, const struct outbound *outbound)
 {
-    return outbound->bytes > CONTENT_SMALL_MAX || !tcp->wants_lanes;
+    return outbound->bytes > CONTENT_SMALL_MAX || outbound->offset || !tcp->wants_lanes;
 }
 
 static bool write_content(struct channel *channel, struct outbound *outbound, struct error *error)

@@ -175,7 +175,7 @@ static enum pin_result prepare(struct rdma_channel *channel, struct write *write
         write->wait.rails = write->target.rails = ALL_RAILS;
         return PINS_READY;
     }
-    if (!target_read(&write->target, &outbound->target, outbound->bytes, error))
+    if (!target_read(&write->target, &outbound->target, outbound->offset + outbound->bytes, error))
         return PINS_FAILED;
     write->wait = (struct pin_wait){
         .ranges = outbound->layout,
@@ -255,7 +255,8 @@ static struct write_segment next_segment(struct write *write, const struct lane 
     const struct pin_part *part = pin_part_at(*pin, source.offset);
     uint64_t part_end = (uint64_t)(part - (*pin)->parts + 1) * (*pin)->part_size;
     limit = MIN(source.length, part_end - source.offset);
-    struct target_piece target = target_at(&write->target, position, limit, lane->peer_rail);
+    struct target_piece target =
+        target_at(&write->target, write->outbound->offset + position, limit, lane->peer_rail);
     return (struct write_segment){
         .pointer = memory->kind == MEMORY_MEMFD ? memory->base + source.offset : NULL,
         .source = source.offset,
