@@ -92,8 +92,8 @@ class Controls:
     def profile(self, *words):
         self._driver.test_driver_profile(",".join(words).encode())
 
-    def fail(self, name=None, nth=1, status=UNKNOWN):
-        self._driver.test_driver_fail(name and name.encode(), nth, status)
+    def fail_call(self, name=None, nth=1, status=UNKNOWN):
+        self._driver.test_driver_fail_call(name and name.encode(), nth, status)
 
     def fail_rate(self, rate):
         self._driver.test_driver_fail_rate(c_double(rate))

@@ -117,14 +117,14 @@ typedef void cuda_host_function(void *argument);
 #define CUDA_EVERY_CALL(X) CUDA_CALLS(X) CUDA_DIRECT_CALLS(X) CUDA_TEST_CALLS(X) CUDA_BATCH_CALLS(X)
 
 /* The test driver exports each as test_driver_NAME. tests/gpu/README.md explains them. */
-#define TEST_DRIVER_CONTROLS(X)                          \
-    X(void, as_test, int change)                         \
-    X(void, reset, void)                                 \
-    X(void, seed, uint64_t seed)                         \
-    X(void, profile, const char *words)                  \
-    X(void, fail, const char *call, int nth, int status) \
-    X(void, fail_rate, double rate)                      \
-    X(void, fault, int device)                           \
-    X(void, hold_library, int64_t after)                 \
-    X(void, release_library, void)                       \
+#define TEST_DRIVER_CONTROLS(X)                               \
+    X(void, as_test, int change)                              \
+    X(void, reset, void)                                      \
+    X(void, seed, uint64_t seed)                              \
+    X(void, profile, const char *words)                       \
+    X(void, fail_call, const char *call, int nth, int status) \
+    X(void, fail_rate, double rate)                           \
+    X(void, fault, int device)                                \
+    X(void, hold_library, int64_t after)                      \
+    X(void, release_library, void)                            \
     X(int64_t, count, const char *name)

@@ -98,7 +98,7 @@ static const char *call_named(const char *call)
     broken("there is no call '%s' to fail", call);
 }
 
-void test_driver_fail(const char *call, int nth, int status)
+void test_driver_fail_call(const char *call, int nth, int status)
 {
     LOCKED;
     struct planned_failure *plan = planned;
