@@ -14,6 +14,7 @@
     X(PING, 2, "ping")                                                      \
     X(INSIGHT, 29, "insight") /* long stacks, INQUIRY, HINT and MODE_ASK */ \
     X(TCP_PATH, 4, "tcp path")                                              \
+    X(STAGING, 5, "staging") /* Notice.wants_staging */                     \
     X(WATCH, 30, "watch")                                                   \
     X(UPGRADE, 3, "upgrade") /* understands a Goodbye with UPGRADING */
 

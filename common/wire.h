@@ -91,6 +91,7 @@ struct wire_message {
 
     /* ERROR_STATUS and notices. */
     bool wants_answer;
+    bool wants_staging;
     int32_t code;
     struct bytes text;
     struct bytes stack; /* ERROR_STATUS's error_details */

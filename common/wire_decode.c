@@ -235,6 +235,7 @@ static bool load_notice(struct bytes tail, struct wire_message *message,
     message->number = notice->number;
     message->code = (int32_t)notice->code;
     message->wants_answer = notice->wants_answer;
+    message->wants_staging = notice->wants_staging;
     message->posted = notice->posted;
     message->text = bytes_from_proto(notice->message);
     message->stack = bytes_from_proto(notice->stack);

@@ -200,6 +200,7 @@ static size_t encode_notice(const struct wire_message *message, uint8_t *output,
     notice.number = message->number;
     notice.code = (uint32_t)message->code;
     notice.wants_answer = message->wants_answer;
+    notice.wants_staging = message->wants_staging;
     notice.posted = message->posted;
     notice.message = bytes_to_proto(message->text);
     notice.stack = bytes_to_proto(message->stack);

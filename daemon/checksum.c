@@ -1,6 +1,6 @@
 #include "daemon/checksum.h"
 
-#include "daemon/transport/memory.h"
+#include "daemon/transport/content.h"
 
 #include <stdalign.h>
 #include <stdlib.h>
@@ -27,8 +27,7 @@ static void hash_some(struct job *job)
     uint64_t end = MIN(digest->bytes, checksum->done + BYTES_PER_TURN);
     for (int pieces = 0; checksum->done < end && pieces < PIECES_PER_TURN; pieces++) {
         struct piece piece = range_walk_at(&digest->source, checksum->done, end - checksum->done);
-        const struct memory *memory = piece.memory;
-        XXH3_64bits_update(&checksum->state, memory->base + piece.offset, piece.length);
+        XXH3_64bits_update(&checksum->state, piece_data(piece), piece.length);
         checksum->done += piece.length;
     }
     digest->value = XXH3_64bits_digest(&checksum->state);

@@ -24,6 +24,7 @@ struct context {
     bool is_polling; /* the loop is staying awake after a transfer, for daemon.busy_poll */
     struct counters counters;
     struct staged_note staged_notes[STAGED_REASON_COUNT];
+    LIST_HEAD(, gpu) gpus; /* of all clients */
 };
 
 static inline struct timeval timeval_of(int64_t duration)

@@ -28,6 +28,8 @@
     X(local_bytes, "Content bytes moved within this host.")                                   \
     X(copied_bytes, "Content bytes that the daemon itself copied or encrypted.")              \
     X(delta_saved_bytes, "Content bytes that deltas spared this host's readers.")             \
+    X(gpu_direct_sent_bytes, "Content bytes that RDMA sent straight from GPU memory.")        \
+    X(gpu_direct_received_bytes, "Content bytes that RDMA wrote straight to GPU memory.")     \
     X(gpu_fetched_bytes, "Bytes of loans that their lenders copied out of GPU memory.")       \
     X(registrations, "Registrations of clients' memory with an RDMA device.")                 \
     X(work_requests, "RDMA send work requests posted.")                                       \
@@ -47,20 +49,21 @@
     X(publish_wait_microseconds, ) X(buffer_wait_microseconds, ) X(wire_microseconds, )
 
 /* X(name, help): these say how things stand. */
-#define GAUGE_LIST(X)                                                                   \
-    X(clients, "Connected clients.")                                                    \
-    X(regions, "Shared memory regions held.")                                           \
-    X(memory_bytes, "Size of those regions.")                                           \
-    X(registered_bytes, "Clients' memory now registered with RDMA devices.")            \
-    X(live_registrations, "Registrations that hold it.")                                \
-    X(queue_pairs, "RDMA queue pairs.")                                                 \
-    X(tensors, "Tensors, failures, aborts and promises in the table.")                  \
-    X(parked_requests, "Requests that this daemon is serving.")                         \
-    X(receives, "Requests that this daemon has made and not yet ended.")                \
-    X(bookkeeping_bytes, "Range lists, user data and socket buffers held.")             \
-    X(arriving_bytes, "Content that peers may now be sending, within limits.arriving.") \
-    X(draining, "1 while new publishes are refused.")                                   \
-    X(debug_tables, "Distinct debug tables held.")                                      \
+#define GAUGE_LIST(X)                                                                              \
+    X(clients, "Connected clients.")                                                               \
+    X(regions, "Shared memory regions held.")                                                      \
+    X(memory_bytes, "Size of those regions.")                                                      \
+    X(gpu_memory_bytes, "Size of the regions that are GPU memory, which are not in memory_bytes.") \
+    X(registered_bytes, "Clients' memory now registered with RDMA devices.")                       \
+    X(live_registrations, "Registrations that hold it.")                                           \
+    X(queue_pairs, "RDMA queue pairs.")                                                            \
+    X(tensors, "Tensors, failures, aborts and promises in the table.")                             \
+    X(parked_requests, "Requests that this daemon is serving.")                                    \
+    X(receives, "Requests that this daemon has made and not yet ended.")                           \
+    X(bookkeeping_bytes, "Range lists, user data and socket buffers held.")                        \
+    X(arriving_bytes, "Content that peers may now be sending, within limits.arriving.")            \
+    X(draining, "1 while new publishes are refused.")                                              \
+    X(debug_tables, "Distinct debug tables held.")                                                 \
     X(debug_table_bytes, "Size of those tables.")
 
 /* Bucket i holds receives that took at most 16 us * 4^i; the last holds the rest. */

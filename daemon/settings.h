@@ -97,6 +97,7 @@ struct timeout_settings {
 struct limit_settings {
     uint64_t memory;
     uint64_t memory_per_user;
+    uint64_t gpu_memory;
     int64_t user_share;    /* percent */
     uint64_t arriving;     /* bytes */
     uint64_t debug_tables; /* bytes */

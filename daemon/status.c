@@ -37,6 +37,7 @@ static json_t *describe_limits(const struct daemon *daemon)
     } rows[] = {
         {"memory", used->memory_bytes, limits->memory},
         {"memory_per_user", accounts_total(daemon->rv).most_memory_bytes, limits->memory_per_user},
+        {"gpu_memory", used->gpu_memory_bytes, limits->gpu_memory},
         {"regions", used->regions, limits->regions},
         {"descriptors", local_most_descriptors(daemon->local), limits->descriptors},
         {"tensors", used->tensors, limits->tensors},

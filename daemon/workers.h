@@ -18,7 +18,7 @@ enum job_queue {
     QUEUE_CLIENT,       /* user and group names, and closing what clients sent */
     QUEUE_ADAPTER,      /* an RDMA adapter's short commands: making queues, small registrations */
     QUEUE_CONNECT,      /* RoCE connects, which look a neighbour up */
-    QUEUE_GUESS,        /* the same, on paths that are likely to be dead */
+    QUEUE_GUESS,        /* the same, on paths that are likely to be dead; proofs of GPUs */
     QUEUE_TEARDOWN,     /* destroying queues and registrations, which a dead path can hold up */
     QUEUE_CLIENT_FILES, /* reading a file that a client passed */
     QUEUE_HOST,         /* the survey of devices, and the daemon's own files */

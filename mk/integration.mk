@@ -8,7 +8,7 @@ INTEGRATION = $(PYTHON) -m pytest -q -p no:cacheprovider tests/integration --bui
 WITH_THREADS := -m 'not lab and not no_tsan' -k 'not (test_symbolize or test_manual or test_cli_usage \
 	or test_cli_spellings or test_cli_files or test_library_shape or above_4_gib)'
 LAB_QUICK := (test_chaos or test_crashes or test_paths or test_promises or test_protocol or test_rdma \
-	or test_watch or lent_tensors_flow) and not ten_thousand
+	or test_watch or test_gpu_direct or lent_tensors_flow) and not ten_thousand
 
 $(BUILD)/driver: $(call objects,$(call sources,tests/integration/driver)) $(BUILD)/libclient.a \
 		$(BUILD)/libcommon.a
@@ -34,7 +34,7 @@ ifeq ($(VARIANT),)
 integration-lab integration-long chaos-long:
 	@$(MAKE) VARIANT=audit $@
 else
-integration-lab: tested-programs
+integration-lab: tested-programs $(BUILD)/tests/lab/libdmabuf-shim.so
 	@$(INTEGRATION) -m lab $(PYTEST_FLAGS)
 
 integration-long: tested-programs

@@ -8,12 +8,18 @@ $(BUILD)/libstrict.so: $(call objects,$(call sources,tests/lab/strict)) tests/la
 	@echo "LD $@"
 	@$(LINK) -shared -Wl,-z,defs,--version-script=$(filter %.map,$^) -o $@ $(filter %.o,$^) -lxxhash
 
+# Lets a memfd stand in for a dma-buf.
+DMABUF_SHIM := $(BUILD)/tests/lab/libdmabuf-shim.so
+$(DMABUF_SHIM): $(call objects,$(call sources,tests/lab/dmabuf))
+	@echo "LD $@"
+	@$(LINK) -shared -Wl,-z,defs -o $@ $^
+
 $(BUILD)/planted-faults: $(BUILD)/tests/lab/planted_faults.o
 	@echo "LD $@"
 	@$(LINK) -o $@ $^ -libverbs
 
 .PHONY: strict-programs test-strict test-strict-long
-strict-programs: $(BUILD)/libstrict.so $(BUILD)/planted-faults
+strict-programs: $(BUILD)/libstrict.so $(BUILD)/planted-faults $(DMABUF_SHIM)
 
 ifeq ($(VARIANT),)
 test-strict test-strict-long:

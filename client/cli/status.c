@@ -132,8 +132,15 @@ static void print_transfers(json_t *transfers)
     putchar('\n');
 }
 
-static void print_gpu(const json_t *gpu)
+static void print_gpu(const json_t *gpu, const json_t *counters)
 {
+    if (member_integer(counters, "gpu_direct_sent_bytes") ||
+        member_integer(counters, "gpu_direct_received_bytes") ||
+        member_integer(counters, "gpu_fetched_bytes"))
+        print_line(stdout, "GPU memory (gpu.direct = %s): direct %s out, %s in; staged loans %s",
+                   member_text(gpu, "direct"), member_size(counters, "gpu_direct_sent_bytes").text,
+                   member_size(counters, "gpu_direct_received_bytes").text,
+                   member_size(counters, "gpu_fetched_bytes").text);
     json_t *rows = json_array();
     size_t i;
     json_t *row;
@@ -175,7 +182,7 @@ static void print_status(const json_t *status)
                           {"USED", "used", cell_use}),
                   ports);
     print_peers(json_object_get(status, "peers"), rates != NULL);
-    print_gpu(json_object_get(status, "gpu"));
+    print_gpu(json_object_get(status, "gpu"), json_object_get(status, "counters"));
     print_columns("Clients",
                   COLUMNS({"PROCESS", "process", cell_process}, {"USER", "user", cell_plain},
                           {"REGIONS", "regions", cell_plain}, {"MEMORY", "memory_bytes", cell_size},

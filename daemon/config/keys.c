@@ -3,6 +3,7 @@
 #define DAEMON(name) "daemon", #name, offsetof(struct settings, name)
 #define RDMA(name) "rdma", #name, offsetof(struct settings, rdma.name)
 #define TCP(name) "tcp", #name, offsetof(struct settings, tcp.name)
+#define GPU(name) "gpu", #name, offsetof(struct settings, gpu.name)
 #define TIMEOUT(name) "timeouts", #name, offsetof(struct settings, timeouts.name)
 #define LIMIT(name) "limits", #name, offsetof(struct settings, limits.name)
 #define RELOADS .reloads = true, .help =
@@ -93,6 +94,10 @@ const struct key keys[] = {
     {TCP(congestion), KEY_TEXT, "",
      RELOADS "The congestion control of new connections. Empty: the system's."},
 
+    {GPU(direct), KEY_CHOICE, "no",
+     RESTART "Whether RDMA reaches GPU memory directly where it can. required: it is never staged.",
+     .choices = gpu_direct_names},
+
     {TIMEOUT(receive), KEY_DURATION, "1m",
      RELOADS "The deadline of a receive that names none.", MILLISECOND, 0},
     {TIMEOUT(ttl), KEY_DURATION, "1h",
@@ -118,6 +123,8 @@ const struct key keys[] = {
      RELOADS "Shared memory of all clients. auto: the cgroup's limit, else the host's RAM.", 1, 0},
     {LIMIT(memory_per_user), KEY_SIZE, KEY_AUTO,
      RELOADS "Shared memory of one user. auto: the same as memory.", 1, 0},
+    {LIMIT(gpu_memory), KEY_SIZE, "4T",
+     RELOADS "GPU memory that all clients have exported for the direct path.", 1, 0},
     {LIMIT(user_share), KEY_COUNT, "90",
      RELOADS "Of each counted limit, the percentage of what the other users leave that one user may hold.", 1, 100},
     {LIMIT(arriving), KEY_SIZE, "256M",

@@ -3,6 +3,7 @@
 #include "common/checks.h"
 #include "common/text.h"
 #include "daemon/config/key_file.h"
+#include "daemon/doctor/gpu_checks.h"
 #include "daemon/doctor/rdma_checks.h"
 #include "daemon/doctor/tcp_trial.h"
 #include "daemon/peer/internal.h"
@@ -44,6 +45,7 @@ struct doctor {
 
     /* At most one of these is under way. */
     struct survey_wait survey;
+    struct gpu_check *gpu_check;
     struct key_reading *key_reading;
     struct probe *probe;
     struct tcp_trial *trial;
@@ -315,11 +317,11 @@ static struct key_reading *key_reading_new(const struct settings *settings)
     return NULL;
 }
 
-static void on_surveyed(struct survey_wait *wait)
+static void on_gpus_checked(void *owner)
 {
-    struct doctor *doctor = CONTAINER_OF(wait, struct doctor, survey);
+    struct doctor *doctor = owner;
     struct peers *peers = doctor->peers;
-    check_rdma_devices(peers->rdma, doctor->checks);
+    doctor->gpu_check = NULL;
     if (peers->key_has_no_file || !settings_of(peers)->key_file) {
         checks_add(doctor->checks, "key", NULL,
                    "it has no key file, so no other daemon can link to it");
@@ -333,10 +335,21 @@ static void on_surveyed(struct survey_wait *wait)
     }
 }
 
+static void on_surveyed(struct survey_wait *wait)
+{
+    struct doctor *doctor = CONTAINER_OF(wait, struct doctor, survey);
+    struct rdma *rdma = doctor->peers->rdma;
+    check_rdma_devices(rdma, doctor->checks);
+    if ((doctor->gpu_check = gpu_check_start(rdma, doctor->checks, on_gpus_checked, doctor)))
+        return;
+    checks_add(doctor->checks, "gpu", "try again", "there was no memory to look for GPUs");
+    on_gpus_checked(doctor);
+}
+
 static void give_up_step(struct doctor *doctor)
 {
     struct short_text limit = text_of_duration(doctor->timeout);
-    if (doctor->survey.rdma)
+    if (doctor->survey.rdma || doctor->gpu_check)
         checks_add(doctor->checks, "device", "read the kernel's log for the adapter's faults",
                    "the RDMA devices did not answer within %s", limit.text);
     if (doctor->key_reading) {
@@ -357,6 +370,7 @@ static void give_up_step(struct doctor *doctor)
         checks_add(doctor->checks, "peer key", REACH_REMEDY,
                    "%s did not answer a new connection within %s", doctor->route->text, limit.text);
     survey_wait_cancel(&doctor->survey);
+    gpu_check_cancel(doctor->gpu_check);
     probe_cancel(doctor->probe);
     tcp_trial_cancel(doctor->trial);
     dial_cancel(doctor->dial);

@@ -30,6 +30,7 @@ static void destroy(struct caller *caller)
     struct client *client = client_of(caller);
     compaction_forget(client);
     client_free_tables(client);
+    client_free_gpus(client);
     account_unref(caller->account);
     LIST_REMOVE(client, in_all);
     identity_free(&client->identity);
@@ -294,6 +295,7 @@ static void send_welcome(struct client *client, uint64_t id)
     welcome.features = LOCAL_FEATURES;
     welcome.timeout_ns = (uint64_t)context->settings->timeouts.receive;
     welcome.grace_ns = (uint64_t)context->settings->timeouts.grace;
+    welcome.gpu_direct = (Pb__Welcome__GpuDirect)context->settings->gpu.direct;
     Pb__Event event = PB__EVENT__INIT;
     event.id = id;
     event.kind_case = PB__EVENT__KIND_WELCOME;

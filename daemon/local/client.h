@@ -77,7 +77,8 @@ struct client {
 
     struct ordered_set regions;
     uint64_t region_count;
-    uint64_t region_bytes;
+    uint64_t region_bytes; /* of its memfds */
+    LIST_HEAD(, gpu) gpus;
     int64_t refusal_logged_at; /* when a region of its was last logged as refused */
     int64_t trimmed_at;        /* when it was last sent Trim */
     uint32_t refused_region;   /* the last that could not be attached */
@@ -162,7 +163,11 @@ void client_detach_all(struct client *client);
 struct range_list *client_ranges(struct client *client, Pb__Range *const *ranges, size_t count,
                                  struct error *error);
 
-/* gpu.c */
+/* gpu.c. The first finds or makes the client's record of a GPU. */
+struct gpu *client_gpu(struct client *client, struct bytes address, struct error *error);
+void client_free_gpus(struct client *client);
+/* Unless it fails, the reply follows when the proof is over. */
+bool client_prove(struct client *client, uint64_t id, const Pb__Prove *prove, struct error *error);
 void client_supply(struct client *client, const struct call *call, const Pb__Supply *supply);
 void client_note_gpu(struct client *client, const Pb__GpuNote *note);
 

@@ -40,7 +40,8 @@ struct move_batch {
 
 static bool is_wasteful(const struct client_region *region)
 {
-    return region->size > WASTE_ALLOWED && (region->size - WASTE_ALLOWED) / 2 > region->used;
+    return region->memory->kind == MEMORY_MEMFD && region->size > WASTE_ALLOWED &&
+           (region->size - WASTE_ALLOWED) / 2 > region->used;
 }
 
 static void schedule(struct local *local, int64_t delay)
@@ -188,7 +189,7 @@ static bool make_region(struct move_batch *batch)
     int fd = memfd_create("tensord-compacted", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0 && ftruncate(fd, (off_t)batch->size) == 0 &&
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
-        region = region_new(batch->client, fd, batch->size, &ignored);
+        region = region_new(batch->client, fd, batch->size, NULL, &ignored);
     if (region) {
         batch->memory = region->memory;
         return true;

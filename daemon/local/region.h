@@ -30,15 +30,18 @@ static inline uint64_t range_room(const struct range *range)
     return roundup(range->length * range->count, RANGE_ALIGNMENT);
 }
 
-/* Maps the memfd and charges it to the owner's user, whatever the limits. It takes `fd` only on
+/* As memory_open, and charges it to the owner's user, whatever the limits. It takes `fd` only on
  * success. The caller has the one reference to its memory. */
-struct client_region *region_new(struct client *owner, int fd, uint64_t size, struct error *error);
+struct client_region *region_new(struct client *owner, int fd, uint64_t size, struct gpu *gpu,
+                                 struct error *error);
+
+struct client_region *client_find_region(struct client *client, uint32_t id, struct error *error);
 
 /* Gives the region a number of its owner's, and takes that reference. */
 void region_attach(struct client_region *region, uint32_t number);
 
-/* Makes the list hold its memory until local_free_ranges. */
-void ranges_hold(const struct range_list *ranges);
+/* Makes the list hold its memory until local_free_ranges, and sets its `is_on_gpu`. */
+void ranges_hold(struct range_list *ranges);
 
 /* compaction.c. Call it when the region may have come to waste memory. */
 void compaction_consider(const struct client_region *region, bool is_urgent);

@@ -27,16 +27,22 @@ static bool check_memory(uint64_t used, uint64_t size, uint64_t limit, const cha
                      text_of_size(used).text);
 }
 
-static bool check_limits(const struct client *client, uint64_t size, struct error *error)
+static bool check_limits(const struct client *client, enum memory_kind kind, uint64_t size,
+                         struct error *error)
 {
     const struct context *context = client_context(client);
     const struct limit_settings *limits = &context->settings->limits;
     const struct account *account = client->caller.account;
     struct limit_use use = {"regions", limits->regions, context->counters.regions,
                             account->regions};
-    return share_check(limits, use, error) &&
-           limit_check(client->region_count, limits->descriptors, "descriptors", error) &&
-           check_memory(context->counters.memory_bytes, size, limits->memory, "memory", error) &&
+    if (!share_check(limits, use, error) ||
+        !limit_check(client->region_count, limits->descriptors, "descriptors", error))
+        return false;
+    struct limit_use gpu_use = {"gpu_memory", limits->gpu_memory,
+                                context->counters.gpu_memory_bytes, account->gpu_memory_bytes};
+    if (kind == MEMORY_DMA_BUF)
+        return share_check_bytes(limits, gpu_use, size, error);
+    return check_memory(context->counters.memory_bytes, size, limits->memory, "memory", error) &&
            check_memory(account->memory_bytes, size, limits->memory_per_user, "memory_per_user",
                         error);
 }
@@ -74,21 +80,29 @@ static uint64_t trim_others(struct client *refused, uint64_t size)
     return asked;
 }
 
+/* `sign` is 1 or -1. */
+static void charge(const struct client_region *region, int sign)
+{
+    struct counters *counters = &client_context(region->owner)->counters;
+    struct account *account = region->owner->caller.account;
+    bool is_on_gpu = region->memory->kind == MEMORY_DMA_BUF;
+    counters->regions += sign;
+    account->regions += sign;
+    *(is_on_gpu ? &counters->gpu_memory_bytes : &counters->memory_bytes) += sign * region->size;
+    *(is_on_gpu ? &account->gpu_memory_bytes : &account->memory_bytes) += sign * region->size;
+}
+
 static void refund(void *argument)
 {
     struct client_region *region = argument;
-    struct counters *counters = &client_context(region->owner)->counters;
-    struct account *account = region->owner->caller.account;
-    counters->regions--;
-    counters->memory_bytes -= region->size;
-    account->regions--;
-    account->memory_bytes -= region->size;
+    charge(region, -1);
     LIST_REMOVE(region, in_local);
     caller_unref(&region->owner->caller);
     free(region);
 }
 
-struct client_region *region_new(struct client *owner, int fd, uint64_t size, struct error *error)
+struct client_region *region_new(struct client *owner, int fd, uint64_t size, struct gpu *gpu,
+                                 struct error *error)
 {
     struct context *context = client_context(owner);
     struct client_region *region = malloc(sizeof(*region));
@@ -97,16 +111,13 @@ struct client_region *region_new(struct client *owner, int fd, uint64_t size, st
         return NULL;
     }
     *region = (struct client_region){.owner = owner, .size = size};
-    if (!(region->memory = memory_open(context, fd, size, refund, region, error))) {
+    if (!(region->memory = memory_open(context, fd, size, gpu, refund, region, error))) {
         free(region);
         return NULL;
     }
     LIST_INSERT_HEAD(&owner->local->regions, region, in_local);
     owner->caller.references++;
-    owner->caller.account->regions++;
-    owner->caller.account->memory_bytes += size;
-    context->counters.regions++;
-    context->counters.memory_bytes += size;
+    charge(region, 1);
     return region;
 }
 
@@ -115,26 +126,32 @@ void region_attach(struct client_region *region, uint32_t number)
     struct client *owner = region->owner;
     ordered_insert(&owner->regions, &region->in_client, 0, number);
     owner->region_count++;
-    owner->region_bytes += region->size;
+    owner->region_bytes += region->memory->gpu ? 0 : region->size;
 }
 
 static bool open_region(struct client *client, const Pb__Attach *attach, int fd, uint64_t *trimmed,
                         struct error *error)
 {
-    if (attach->kind != MEMORY_MEMFD)
+    if (attach->kind > MEMORY_DMA_BUF)
         return error_set(error, STATUS_UNIMPLEMENTED, "unknown kind of region %" PRIu32,
                          attach->kind);
     if (attach->region == 0 || ordered_find(&client->regions, 0, attach->region))
         return error_set(error, STATUS_INVALID_ARGUMENT, "region number %" PRIu32 " is not free",
                          attach->region);
+    enum memory_kind kind = attach->kind;
+    if (kind == MEMORY_DMA_BUF && client_context(client)->settings->gpu.direct == GPU_DIRECT_NO)
+        return error_set(error, STATUS_FAILED_PRECONDITION, "a dma-buf needs gpu.direct = yes");
     uint64_t size;
-    if (!memory_measure(fd, &size, error))
+    if (!memory_measure(fd, kind, &size, error))
         return false;
-    if (!check_limits(client, size, error)) {
-        *trimmed = trim_others(client, size);
+    if (!check_limits(client, kind, size, error)) {
+        *trimmed = kind == MEMORY_MEMFD ? trim_others(client, size) : 0;
         return false;
     }
-    struct client_region *region = region_new(client, fd, size, error);
+    struct gpu *gpu = NULL;
+    if (kind == MEMORY_DMA_BUF && !(gpu = client_gpu(client, bytes_from_proto(attach->gpu), error)))
+        return false;
+    struct client_region *region = region_new(client, fd, size, gpu, error);
     if (region)
         region_attach(region, attach->region);
     return region != NULL;
@@ -157,12 +174,12 @@ static void detach(struct client *client, struct client_region *region)
 {
     ordered_remove(&client->regions, &region->in_client);
     client->region_count--;
-    client->region_bytes -= region->size;
+    client->region_bytes -= region->memory->gpu ? 0 : region->size;
     compaction_consider(region, true);
     memory_unref(region->memory);
 }
 
-static struct client_region *find_region(struct client *client, uint32_t id, struct error *error)
+struct client_region *client_find_region(struct client *client, uint32_t id, struct error *error)
 {
     struct client_region *region = region_in_client(ordered_find(&client->regions, 0, id));
     if (!region && client->refusal && client->refused_region == id)
@@ -174,7 +191,7 @@ static struct client_region *find_region(struct client *client, uint32_t id, str
 
 bool client_detach(struct client *client, uint32_t id, struct error *error)
 {
-    struct client_region *region = find_region(client, id, error);
+    struct client_region *region = client_find_region(client, id, error);
     if (region)
         detach(client, region);
     return region != NULL;
@@ -207,7 +224,7 @@ void client_detach_all(struct client *client)
 static bool find_memory(void *client, uint32_t id, void **memory, uint64_t *size,
                         struct error *error)
 {
-    const struct client_region *region = find_region(client, id, error);
+    const struct client_region *region = client_find_region(client, id, error);
     if (region) {
         *memory = region->memory;
         *size = region->size;
@@ -215,11 +232,13 @@ static bool find_memory(void *client, uint32_t id, void **memory, uint64_t *size
     return region != NULL;
 }
 
-void ranges_hold(const struct range_list *ranges)
+void ranges_hold(struct range_list *ranges)
 {
     for (size_t i = 0; i < ranges->count; i++) {
         const struct range *range = &ranges->ranges[i];
-        region_of_memory(memory_ref(range->memory))->used += range_room(range);
+        const struct memory *memory = memory_ref(range->memory);
+        region_of_memory(memory)->used += range_room(range);
+        ranges->is_on_gpu |= memory->kind == MEMORY_DMA_BUF;
     }
 }
 

@@ -69,6 +69,7 @@ static void reply_failure(struct client *client, uint64_t id, const struct outco
     Pb__Done done = PB__DONE__INIT;
     done.code = outcome->failure->status;
     done.message = bytes_to_proto(outcome->failure->message);
+    done.wants_staging = outcome->wants_staging;
     done.report = bytes_to_proto(bytes_of_string(report.text));
     done.json = bytes_to_proto(bytes_of_string(report.json));
     client_reply_with(client, id, &done);

@@ -235,6 +235,9 @@ static bool start(struct client *client, const struct call *call, const Pb__Requ
     case PB__REQUEST__OPERATION_SUPPLY:
         client_supply(client, call, request->supply);
         return true;
+    case PB__REQUEST__OPERATION_PROVE:
+        return check_may_start(client, call, error) &&
+               client_prove(client, call->tag, request->prove, error);
     case PB__REQUEST__OPERATION_GPU_NOTE:
         client_note_gpu(client, request->gpu_note);
         return true;

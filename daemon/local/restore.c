@@ -2,6 +2,7 @@
 #include "daemon/local/saved.h"
 #include "daemon/local/tables.h"
 #include "daemon/peer/peers.h"
+#include "daemon/transport/gpu.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -139,16 +140,35 @@ static bool restore_client(struct local_restoration *restoration, const Pb__Save
     return restore_tables(restoration, client, saved, error);
 }
 
+static bool restore_gpu(struct local_restoration *restoration, const Pb__SavedGpu *saved,
+                        struct error *error)
+{
+    struct caller *owner = find_caller(restoration, saved->client);
+    if (!owner || saved->n_proven > RAILS_MAX)
+        return refuse(error, "GPU");
+    struct gpu *gpu = client_gpu(client_of(owner), bytes_of_string(saved->address), error);
+    if (!gpu)
+        return false;
+    gpu->proven_count = saved->n_proven;
+    for (size_t i = 0; i < saved->n_proven; i++)
+        snprintf(gpu->proven[i].text, sizeof(gpu->proven[i].text), "%s", saved->proven[i]);
+    gpu_note_failure(gpu, saved->failure);
+    return true;
+}
+
 static bool restore_region(struct local_restoration *restoration, const Pb__SavedRegion *saved,
                            struct error *error)
 {
     struct caller *owner = find_caller(restoration, saved->client);
     uint64_t size;
-    if (!memory_measure(saved->fd, &size, error))
+    if (!memory_measure(saved->fd, *saved->gpu ? MEMORY_DMA_BUF : MEMORY_MEMFD, &size, error))
         return false;
     if (!owner || size < saved->size)
         return refuse(error, "region");
-    struct client_region *region = region_new(client_of(owner), saved->fd, saved->size, error);
+    struct gpu *gpu = NULL;
+    if (*saved->gpu && !(gpu = client_gpu(client_of(owner), bytes_of_string(saved->gpu), error)))
+        return false;
+    struct client_region *region = region_new(client_of(owner), saved->fd, saved->size, gpu, error);
     if (region && saved->number) {
         memory_ref(region->memory);
         region_attach(region, saved->number);
@@ -228,8 +248,9 @@ static bool restore_request(struct local_restoration *restoration, const Pb__Sav
     else if (saved->query.len)
         goes_on = client_query(client, &call, query, &why);
     else
-        goes_on = error_set(&why, STATUS_UNAVAILABLE,
-                            "the daemon was upgraded before the debug table had loaded");
+        goes_on = error_set(
+            &why, STATUS_UNAVAILABLE,
+            "the daemon was upgraded before the debug table had loaded, or the proof had ended");
     if (!goes_on)
         client_reply(client, call.tag, &why);
     pb__query__free_unpacked(query, NULL);
@@ -254,6 +275,8 @@ bool local_restore(struct local_restoration *restoration, const Pb__SavedRecord 
         return restore_debug_table(restoration, record->debug_table, error);
     case PB__SAVED_RECORD__KIND_CLIENT:
         return restore_client(restoration, record->client, error);
+    case PB__SAVED_RECORD__KIND_GPU:
+        return restore_gpu(restoration, record->gpu, error);
     case PB__SAVED_RECORD__KIND_REGION:
         return restore_region(restoration, record->region, error);
     case PB__SAVED_RECORD__KIND_CONNECTION:

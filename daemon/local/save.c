@@ -2,6 +2,7 @@
 #include "daemon/local/region.h"
 #include "daemon/local/saved.h"
 #include "daemon/local/tables.h"
+#include "daemon/transport/gpu.h"
 
 #include <event2/event.h>
 
@@ -86,6 +87,23 @@ static bool save_table_once(struct client_saver *saver, const struct debug_table
     return put(saver, SAVED_RECORD(DEBUG_TABLE, debug_table, &saved));
 }
 
+static bool save_gpus(struct client_saver *saver, const struct client *client)
+{
+    struct gpu *gpu;
+    LIST_FOREACH (gpu, &client->gpus, in_client) {
+        char *proven[RAILS_MAX];
+        Pb__SavedGpu saved = PB__SAVED_GPU__INIT;
+        saved.client = client->caller.number;
+        saved.address = gpu->address.text;
+        saved.failure = gpu->failure;
+        for (saved.proven = proven; saved.n_proven < gpu->proven_count; saved.n_proven++)
+            proven[saved.n_proven] = gpu->proven[saved.n_proven].text;
+        if (!put(saver, SAVED_RECORD(GPU, gpu, &saved)))
+            return false;
+    }
+    return true;
+}
+
 static bool save_client(struct client_saver *saver, const struct client *client)
 {
     size_t count = 0;
@@ -112,7 +130,7 @@ static bool save_client(struct client_saver *saver, const struct client *client)
     saved.user = (char *)client->caller.user;
     saved.groups = (char *)client->caller.groups;
     saved.process = (char *)client->process;
-    return put(saver, SAVED_RECORD(CLIENT, client, &saved));
+    return put(saver, SAVED_RECORD(CLIENT, client, &saved)) && save_gpus(saver, client);
 }
 
 static bool save_region(struct client_saver *saver, struct client_region *region)
@@ -122,6 +140,8 @@ static bool save_region(struct client_saver *saver, struct client_region *region
     saved.fd = region->memory->fd;
     saved.client = region->owner->caller.number;
     saved.size = region->size;
+    if (region->memory->gpu)
+        saved.gpu = region->memory->gpu->address.text;
     if (ordered_find(&region->owner->regions, 0, number) == &region->in_client)
         saved.number = number;
     return keep(saver, saved.fd) && put(saver, SAVED_RECORD(REGION, region, &saved));

@@ -9,7 +9,8 @@
 void local_pause(struct local *local);
 void local_resume(struct local *local);
 
-/* Whether a debug table is still loading. One that is saved in that state is lost. */
+/* Whether a debug table is still loading, or a proof running. One that is saved in that state is
+ * lost. */
 bool local_is_loading_tables(const struct local *local);
 
 int local_listener_fd(const struct local *local);

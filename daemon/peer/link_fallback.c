@@ -54,14 +54,23 @@ static bool falls_back(struct link *link, const struct error *error)
 
 bool link_expose_by_tcp(struct link *link, struct inbound *inbound, const struct error *why)
 {
-    if (!falls_back(link, why))
+    if (inbound->ranges->is_on_gpu || !falls_back(link, why))
         return false;
     inbound->target = (struct wire_target){.remote_addr = TCP_ONLY_ADDRESS};
     return true;
 }
 
+static bool is_on_gpu(const struct outbound *outbound)
+{
+    return outbound->bytes && outbound->layout->is_on_gpu;
+}
+
 static bool write_by_tcp(struct link *link, struct outbound *outbound, struct error *error)
 {
+    if (is_on_gpu(outbound))
+        return error_set(error, REFUSED_FOR_TCP,
+                         "%s cannot register its buffer, and takes it by TCP",
+                         link->peer->hello.name);
     outbound->channel = link->tcp_path;
     return link->tcp_path->ops->write(link->tcp_path, outbound, error);
 }
@@ -77,6 +86,6 @@ bool link_write(struct link *link, struct outbound *outbound, struct error *erro
 
 bool link_rewrite_by_tcp(struct link *link, struct outbound *outbound, struct error *error)
 {
-    return outbound->channel == link->channel && !outbound->posted && falls_back(link, error) &&
-           write_by_tcp(link, outbound, error);
+    return outbound->channel == link->channel && !outbound->posted && !is_on_gpu(outbound) &&
+           falls_back(link, error) && write_by_tcp(link, outbound, error);
 }

@@ -158,6 +158,11 @@ struct peers *peers_new(struct context *context, struct rendezvous *rv, struct e
     return peers_start(context, rv, &(struct peers_inheritance){.listener_fd = -1}, error);
 }
 
+struct rdma *peers_rdma(const struct peers *peers)
+{
+    return peers->rdma;
+}
+
 const char *peers_address(const struct peers *peers)
 {
     return peers->address.text;

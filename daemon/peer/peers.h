@@ -9,12 +9,15 @@
 #include <jansson.h>
 
 struct peers;
+struct rdma;
 
 /* Loads the cluster key and listens. With transport = rdma, it fails if no device is usable. */
 struct peers *peers_new(struct context *context, struct rendezvous *rv, struct error *error);
 
 /* The address that others dial, with the port really bound. */
 const char *peers_address(const struct peers *peers);
+
+struct rdma *peers_rdma(const struct peers *peers);
 
 /* The route to a name from [peers], host[:port], [v6]:port, or "local" (as is an empty text).
  * It stays valid until the loop runs again, and after that while a receive uses it. A link is made

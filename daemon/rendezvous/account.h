@@ -41,6 +41,7 @@ struct account {
     uint64_t bookkeeping_bytes;
     uint64_t regions;
     uint64_t memory_bytes;
+    uint64_t gpu_memory_bytes;
     uint64_t debug_table_bytes;
     struct ordered_set debug_tables; /* kept by daemon/local */
 

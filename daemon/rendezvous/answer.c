@@ -260,6 +260,7 @@ void rendezvous_on_written(struct rv_peer *peer, struct outbound *outbound,
         return;
     }
     struct serve *serve = CONTAINER_OF(outbound, struct serve, outbound);
+    serve->rv->counters->gpu_direct_sent_bytes += serve->ranges->is_on_gpu ? outbound->posted : 0;
     struct error failure;
     if (error)
         failure = *error;

@@ -106,6 +106,13 @@ void rendezvous_on_content(struct rv_peer *peer, uint32_t index, uint64_t bytes)
         receive_end_if_quiet(receive);
         return;
     }
+    if (receive->inbound.has_discarded_content) {
+        struct obstacle obstacle = {.reason = STAGED_TCP};
+        error_set(&obstacle.why, STATUS_OK, "%s cannot register the tensor, and sends it by TCP",
+                  peer->name);
+        receive_give_way(receive, &obstacle);
+        return;
+    }
     receive_set_moving(receive, true);
     complete_if_whole(receive);
 }
@@ -173,6 +180,8 @@ void receive_on_update(struct rv_peer *peer, const struct wire_message *message)
         return;
     }
     take_details(receive, message);
+    if (receive_gives_way(receive))
+        return;
 
     const struct tensor_meta *meta = &receive->meta;
     if (receive->user_data.size != message->user_data.size)

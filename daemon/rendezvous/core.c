@@ -20,7 +20,7 @@ struct rendezvous *rendezvous_new(const struct rendezvous_io *io, void *host, ui
     rv->settings = settings;
     rv->counters = counters;
     rv->wake_time = INT64_MAX;
-    rv->pace = (struct pace){FIRST_STEPS, SIZE_MAX};
+    rv->pace = (struct pace){FIRST_STEPS, SIZE_MAX, MIB};
     TAILQ_INIT(&rv->sweeps);
     admission_init(&rv->admission);
     TAILQ_INIT(&rv->history);

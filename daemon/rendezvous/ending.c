@@ -11,9 +11,11 @@
 static void count(struct receive *receive, enum status status)
 {
     struct counters *counters = receive->rv->counters;
-    counters->transfers[status] += !mode_is_question(receive->options.mode);
+    counters->transfers[status] +=
+        !mode_is_question(receive->options.mode) && !receive->wants_staging;
     if (status != STATUS_OK || !mode_moves_bytes(receive->options.mode))
         return;
+    counters->gpu_direct_received_bytes += receive->buffer->is_on_gpu ? receive->bytes : 0;
     counters->cache_misses += receive->attempt.is_matched;
     counters->cache_hits += !receive->attempt.is_matched;
     int64_t took = receive->phase_since - receive->since;
@@ -59,7 +61,8 @@ static void trace(const struct receive *receive)
 
 void receive_retire(struct receive *receive)
 {
-    if (receive->site.caller->account->recorders && !mode_takes_prefix(receive->options.mode))
+    if (receive->site.caller->account->recorders && !mode_takes_prefix(receive->options.mode) &&
+        !receive->wants_staging)
         trace(receive);
     if (receive->state == RECEIVE_TOLD)
         ordered_remove(&receive->site.caller->unwritten, &receive->in_unwritten);
@@ -211,7 +214,9 @@ static void end_in_failure(struct receive *receive)
     /* Flows poll with the other modes, and would pay for a report that nobody reads. */
     bool deserves_report = !failure.is_plain_answer || mode_moves_bytes(receive->options.mode);
     tell_caller(receive,
-                &(struct outcome){.failure = &failure, .deserves_report = deserves_report});
+                &(struct outcome){.failure = &failure,
+                                  .deserves_report = deserves_report && !receive->wants_staging,
+                                  .wants_staging = receive->wants_staging});
     bytes_free(&failure.reader_stack);
     receive_retire(receive);
 }
@@ -290,6 +295,31 @@ void receive_fail_with(struct receive *receive, enum status status, const char *
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
     receive_fail(receive, cause_new(status, NULL, ROLE_FAILED, bytes_of_string(message)));
+}
+
+void receive_give_way(struct receive *receive, const struct obstacle *obstacle)
+{
+    struct error error = obstacle->why;
+    error.status = STATUS_FAILED_PRECONDITION;
+    receive->wants_staging = direct_give_way(receive->rv, obstacle, &error);
+    receive_fail(receive, cause_of_error(&error));
+}
+
+bool receive_gives_way(struct receive *receive)
+{
+    if (!receive->buffer->is_on_gpu || !mode_moves_bytes(receive->options.mode))
+        return false;
+    const struct rv_peer *peer = receive->peer;
+    struct obstacle obstacle;
+    if (direct_may_work(peer, receive->options.checksum || receive->has_checksum, &obstacle)) {
+        if (peer->features & PEER_FEATURE_STAGING)
+            return false;
+        /* It would report a failure if the receive had to give way later. */
+        obstacle.reason = STAGED_OLD_PEER;
+        error_set(&obstacle.why, STATUS_OK, "%s runs an older tensord", peer->name);
+    }
+    receive_give_way(receive, &obstacle);
+    return true;
 }
 
 void receive_on_deadline(struct rendezvous *rv, struct timer *timer)

@@ -172,6 +172,15 @@ static void send_request(struct receive *receive)
     peer_send(receive->peer, &message, false);
 }
 
+static void fail_unexposed(struct receive *receive, const struct error *error)
+{
+    struct obstacle obstacle = obstacle_of_refusal(error);
+    if (receive->buffer->is_on_gpu)
+        receive_give_way(receive, &obstacle);
+    else
+        receive_fail(receive, cause_of_error(error));
+}
+
 void receive_ask_for_part(struct receive *receive, uint64_t bytes)
 {
     struct rv_peer *peer = receive->peer;
@@ -193,7 +202,7 @@ void receive_ask_for_part(struct receive *receive, uint64_t bytes)
         receive->work = RECEIVE_EXPOSING;
         receive_enter(receive, PHASE_BUFFER);
     } else if (exposure == EXPOSURE_FAILED) {
-        receive_fail(receive, cause_of_error(&error));
+        fail_unexposed(receive, &error);
     } else {
         send_request(receive);
     }
@@ -207,7 +216,7 @@ void rendezvous_on_exposed(struct rv_peer *peer, struct inbound *inbound, const 
     if (receive->state != RECEIVE_UNSENT)
         receive_free_if_unused(receive);
     else if (error)
-        receive_fail(receive, cause_of_error(error));
+        fail_unexposed(receive, error);
     else
         send_request(receive);
 }
@@ -318,7 +327,7 @@ void receive_proceed(struct receive *receive)
         receive->awaits_offer || receive->permit.state != PERMIT_NONE ||
         receive->site.caller->gone_at)
         return;
-    if (receive->attempt.has_asked || choose_peer(receive))
+    if ((receive->attempt.has_asked || choose_peer(receive)) && !receive_gives_way(receive))
         ask(receive);
 }
 

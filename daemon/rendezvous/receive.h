@@ -2,7 +2,7 @@
  * quiet, and the sender has acknowledged its SETTLE. */
 #pragma once
 
-#include "daemon/rendezvous/core.h"
+#include "daemon/rendezvous/direct.h"
 
 enum receive_state {
     RECEIVE_UNSENT,  /* it needs a link, a buffer, a permit or a registration before it can ask */
@@ -103,6 +103,7 @@ struct receive {
     /* How it failed. */
     struct cause *cause;
     bool was_failed_by_sender;
+    bool wants_staging; /* its buffer is on a GPU, and that is all that is wrong */
     const char *failed_phase;
     struct bytes sender_account;
     struct bytes sender_stack;
@@ -171,6 +172,10 @@ void receive_succeed(struct receive *receive);
 void receive_fail(struct receive *receive, struct cause *cause);
 PRINTF_LIKE(3)
 void receive_fail_with(struct receive *receive, enum status status, const char *format, ...);
+/* Ends a receive into GPU memory, so that its caller stages it. */
+void receive_give_way(struct receive *receive, const struct obstacle *obstacle);
+/* Does that, and returns true, if an obstacle is known already. */
+bool receive_gives_way(struct receive *receive);
 void receive_end_if_quiet(struct receive *receive);
 void receive_on_deadline(struct rendezvous *rv, struct timer *timer);
 /* Does whatever a change of its peer's link calls for. */

@@ -28,6 +28,7 @@ enum release_reason {
 struct outcome {
     const struct failure *failure; /* NULL on success */
     bool deserves_report;          /* false for an answer such as "not there yet" */
+    bool wants_staging;            /* as in Done */
     const struct tensor_meta *meta;
     uint64_t bytes;
     int64_t step;
@@ -157,6 +158,7 @@ void rendezvous_finish_sweeps(struct rendezvous *rv);
 struct pace {
     size_t first_steps; /* during the event itself */
     size_t slice_steps; /* in one rendezvous_on_time */
+    uint64_t gpu_unit;  /* the smallest slice of a loan on a GPU, and the measure of its window */
 };
 void rendezvous_set_pace(struct rendezvous *rv, struct pace pace);
 

@@ -261,6 +261,7 @@ static bool restore_receive(struct table_restoration *restoration, const Pb__Sav
         return true;
     }
     receive->step = saved->step;
+    receive->wants_staging = saved->wants_staging;
     receive->was_failed_by_sender = saved->was_failed_by_sender;
     receive_hold(receive, saved->told_at);
     if (saved->state == PB__SAVED_RECEIVE__STATE__OVER) {

@@ -252,6 +252,7 @@ static void save_receive(struct saver *saver, const struct receive *receive)
         saved.step = receive->step;
         saved.told_at = (uint64_t)receive->in_unwritten.major;
         saved.cause = save_cause(receive->cause, &cause);
+        saved.wants_staging = receive->wants_staging;
         saved.was_failed_by_sender = receive->was_failed_by_sender;
     }
     put(saver, SAVED_RECORD(RECEIVE, receive, &saved));

@@ -35,7 +35,7 @@ struct restore_io {
     void *host;
     struct caller *(*find_caller)(void *host, uint64_t number);
     region_finder *find_region;
-    void (*hold_ranges)(const struct range_list *ranges); /* until rendezvous_io.free_ranges */
+    void (*hold_ranges)(struct range_list *ranges); /* until rendezvous_io.free_ranges */
     struct rv_peer *(*find_peer)(void *host, uint64_t boot);
     struct rv_route *(*find_route)(void *host, struct bytes name, struct error *error);
 };

@@ -359,7 +359,8 @@ static void settle_failure(struct serve *serve, const struct wire_message *messa
 {
     struct diagnosis diagnosis;
     serve_explain(serve, message->groups, &diagnosis);
-    report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
+    if (!message->wants_staging)
+        report(serve, &diagnosis, status_of_failure(message->code), message->text, message->stack);
     /* How much was posted is known only once the write has stopped. */
     serve->owes_settled =
         message->wants_answer && serve->work == SERVE_WRITING && !staging_awaits_lender(serve);

@@ -26,6 +26,7 @@ static void send_settle(struct receive *receive)
     struct wire_message message = {.type = WIRE_SETTLE, .number = receive->id};
     if (receive->cause) {
         message.code = (int32_t)receive->cause->status;
+        message.wants_staging = receive->wants_staging;
         message.wants_answer = receive->state == RECEIVE_ENDING && receive->attempt.has_asked &&
                                !receive_is_behind(receive) && !receive->attempt.knows_posted;
         if (message.wants_answer)

@@ -6,14 +6,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* What one lender may be asked to hold in slices at once. */
-#define WINDOW (64 * MIB)
+/* What one lender may be asked to hold in slices at once, in the pace's unit of 1 MiB. */
+#define WINDOW_UNITS 64
 #define SLICES_PER_WRITE 16
-#define SLICE_MIN MIB
-/* A slice counts as this much at least, and as this many times its selection. That bounds the
- * events that a lender has not read. */
-#define SLICE_COST_MIN (64 * KIB)
-#define SELECTION_COST 16
+/* A slice counts as a unit for each 64 KiB of its selection, and as a sixteenth of one at least.
+ * That bounds the events that a lender has not read. */
+#define SELECTION_PER_UNIT (64 * KIB)
+#define SELECTION_MIN (4 * KIB)
 #define SELECTION_MAX (256 * KIB)
 /* A reader whose permits bring nothing asks this daemon for no more until it hears from it. */
 #define SIGN_OF_LIFE_INTERVAL (100 * MILLISECOND)
@@ -215,9 +214,10 @@ bool staging_awaits_lender(const struct serve *serve)
 static uint64_t next_slice_size(const struct outlet *outlet, const struct staging *staging)
 {
     uint64_t others = outlet->lender->slice_bytes - outlet->bytes;
-    uint64_t share = (WINDOW - MIN(others, WINDOW)) / 4 * 3;
+    uint64_t unit = staging->serve->rv->pace.gpu_unit;
+    uint64_t share = (WINDOW_UNITS * unit - MIN(others, WINDOW_UNITS * unit)) / 4 * 3;
     uint64_t size = staging->slice_size;
-    while (size > SLICE_MIN && 2 * size > share)
+    while (size > unit && 2 * size > share)
         size /= 2;
     size = MIN(size, staging->bytes - staging->asked);
     return !outlet->bytes || outlet->bytes + size <= share ? size : 0;
@@ -238,8 +238,8 @@ static bool ask_for_slice(struct outlet *outlet, struct staging *staging, uint64
     struct slice *slice = selection ? slice_ask(serve->publication, staging, selection) : NULL;
     if (slice) {
         slice->outlet = outlet;
-        slice->cost =
-            MAX(MAX(size, SLICE_COST_MIN), SELECTION_COST * range_list_footprint(selection));
+        uint64_t footprint = MAX(range_list_footprint(selection), SELECTION_MIN);
+        slice->cost = MAX(size, footprint * serve->rv->pace.gpu_unit / SELECTION_PER_UNIT);
         slice->offset = staging->asked;
         outlet->bytes += slice->cost;
         outlet->lender->slice_bytes += slice->cost;
@@ -323,7 +323,7 @@ bool staging_start(struct serve *serve, enum serve_work work, struct error *erro
     staging->start = work == SERVE_WRITING ? serve->part_end - serve->outbound.bytes : 0;
     staging->bytes = work == SERVE_WRITING ? serve->outbound.bytes : serve_content_bytes(serve);
     /* Powers of two, because lenders reuse memory of equal sizes. */
-    staging->slice_size = SLICE_MIN;
+    staging->slice_size = serve->rv->pace.gpu_unit;
     while (staging->slice_size < GPU_FETCH_BYTES_MAX &&
            2 * staging->slice_size <= staging->bytes / SLICES_PER_WRITE)
         staging->slice_size *= 2;

@@ -23,6 +23,8 @@ struct inbound {
     /* Some of the bytes that `content` has counted went down with a path, and will never come. Once
      * all are counted the buffer is quiet, and the caller asks for them again. */
     bool has_lost_content;
+    /* Content came by TCP for ranges on a GPU. It is counted, but was thrown away. */
+    bool has_discarded_content;
 
     /* Set by `expose`. The caller frees target.scatter. */
     struct wire_target target;

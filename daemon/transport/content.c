@@ -7,6 +7,21 @@
 /* However low limits.bookkeeping is set, a few of the largest messages must fit. */
 #define BACKLOG_MIN (4 * WIRE_FRAME_MAX)
 
+/* A peer that cannot register its memory sends by TCP, whatever the buffer is. */
+struct range_walk walk_of_inbound(const struct inbound *inbound)
+{
+    static uint8_t scrap[CONTENT_SMALL_MAX];
+    static struct memory memory = {.base = scrap};
+    static const struct range_list sink = {
+        .count = 1,
+        .bytes = INT64_MAX,
+        .ranges = {{.memory = &memory,
+                    .length = sizeof(scrap),
+                    .count = INT64_MAX / sizeof(scrap)}},
+    };
+    return (struct range_walk){.layout = inbound->has_discarded_content ? &sink : inbound->ranges};
+}
+
 void content_gather(struct range_walk *from, uint64_t position, uint8_t *to, uint64_t size)
 {
     for (uint64_t done = 0; done < size;) {
@@ -44,6 +59,7 @@ struct inbound *content_admit(struct channel *channel, uint32_t index, uint64_t 
         return NULL;
     }
     inbound->admitted += size;
+    inbound->has_discarded_content |= size && inbound->ranges->is_on_gpu;
     return inbound;
 }
 

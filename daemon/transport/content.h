@@ -12,6 +12,7 @@
 
 static inline uint8_t *piece_data(struct piece piece)
 {
+    AUDIT(((struct memory *)piece.memory)->base);
     return ((struct memory *)piece.memory)->base + piece.offset;
 }
 
@@ -19,6 +20,9 @@ static inline struct range_walk walk_of_outbound(const struct outbound *outbound
 {
     return (struct range_walk){.layout = outbound->layout, .selection = outbound->selection};
 }
+
+/* Where admitted content goes. */
+struct range_walk walk_of_inbound(const struct inbound *inbound);
 
 /* Copy between a flat buffer and a stream of pieces. Any thread may call them. */
 void content_gather(struct range_walk *from, uint64_t position, uint8_t *to, uint64_t size);

@@ -14,8 +14,33 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-bool memory_measure(int fd, uint64_t *size, struct error *error)
+/* Asking the file itself could block, if it is of another kind. */
+static bool is_dma_buf(int fd)
 {
+    char text[512];
+    snprintf(text, sizeof(text), "/proc/self/fdinfo/%d", fd);
+    FILE *facts = fopen(text, "re");
+    bool has_exporter = false;
+    while (facts && !has_exporter && fgets(text, sizeof(text), facts))
+        has_exporter = bytes_start_with(bytes_of_string(text), bytes_of_string("exp_name:"));
+    if (facts)
+        fclose(facts);
+    return has_exporter;
+}
+
+/* A memfd may stand in for one. Nothing maps it, and no adapter would register it. */
+static bool measure_dma_buf(int fd, uint64_t *size, struct error *error)
+{
+    off_t end = fcntl(fd, F_GET_SEALS) >= 0 || is_dma_buf(fd) ? lseek(fd, 0, SEEK_END) : -1;
+    *size = (uint64_t)end;
+    return end > 0 ||
+           error_set(error, STATUS_INVALID_ARGUMENT, "the region is not a dma-buf, or is empty");
+}
+
+bool memory_measure(int fd, enum memory_kind kind, uint64_t *size, struct error *error)
+{
+    if (kind == MEMORY_DMA_BUF)
+        return measure_dma_buf(fd, size, error);
     /* Seals before size: until it is sealed, the client can still shrink it. */
     int seals = fcntl(fd, F_GET_SEALS);
     if (seals < 0 || !(seals & F_SEAL_SHRINK))
@@ -47,22 +72,24 @@ static char *rail_in_name(int fd)
                : NULL;
 }
 
-struct memory *memory_open(struct context *context, int fd, uint64_t size,
+struct memory *memory_open(struct context *context, int fd, uint64_t size, struct gpu *gpu,
                            void (*on_unused)(void *owner), void *owner, struct error *error)
 {
     struct memory *memory = malloc(sizeof(*memory));
-    uint8_t *base = memory ? aligned_map(fd, size, PROT_READ | PROT_WRITE) : NULL;
-    if (!base) {
+    uint8_t *base = memory && !gpu ? aligned_map(fd, size, PROT_READ | PROT_WRITE) : NULL;
+    if (!memory || (!base && !gpu)) {
         error_set_errno(error, errno, "cannot map a region of %s", text_of_size(size).text);
         free(memory);
         return NULL;
     }
-    madvise(base, size, MADV_DONTDUMP);
+    if (base)
+        madvise(base, size, MADV_DONTDUMP);
     *memory = (struct memory){
-        .kind = MEMORY_MEMFD,
+        .kind = gpu ? MEMORY_DMA_BUF : MEMORY_MEMFD,
         .fd = fd,
         .size = size,
         .base = base,
+        .gpu = gpu,
         .only_rail = rail_in_name(fd),
         .context = context,
         .references = 1,
@@ -83,7 +110,8 @@ static void unmap(struct job *job)
     struct memory *memory = CONTAINER_OF(job, struct memory, teardown);
     if (memory->registration)
         memory->registration->undo(memory->registration);
-    munmap(memory->base, memory->size);
+    if (memory->base)
+        munmap(memory->base, memory->size);
     close(memory->fd);
 }
 

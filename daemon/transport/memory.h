@@ -6,8 +6,10 @@
 #include "daemon/context.h"
 #include "daemon/workers.h"
 
+/* As Attach.kind in proto/local.proto. */
 enum memory_kind {
     MEMORY_MEMFD,
+    MEMORY_DMA_BUF, /* a list with such memory has `is_on_gpu`, and only RDMA takes it */
 };
 
 /* A device's hold on the memory. A transport makes it on first use. */
@@ -21,7 +23,8 @@ struct memory {
     enum memory_kind kind;
     int fd;
     uint64_t size;
-    uint8_t *base;
+    uint8_t *base;                     /* NULL for a dma-buf */
+    struct gpu *gpu;                   /* of a dma-buf; otherwise NULL */
     struct registration *registration; /* NULL until a transport sets it */
     uint64_t node;                     /* its NUMA node as a bit; 0 until a transport asks */
     char *only_rail;                   /* "DEVICE:PORT", as in common/rail_region.h; or NULL */
@@ -33,12 +36,13 @@ struct memory {
     struct job teardown;
 };
 
-/* The size of a memfd that is fit for use: sealed against shrinking, and not empty. */
-bool memory_measure(int fd, uint64_t *size, struct error *error);
+/* The size of a descriptor that is fit for use: not empty, and if a memfd, sealed against
+ * shrinking. */
+bool memory_measure(int fd, enum memory_kind kind, uint64_t *size, struct error *error);
 
-/* Maps a measured memfd. It takes `fd` only on success. `on_unused`, which may be NULL, is called
- * with the last unref. */
-struct memory *memory_open(struct context *context, int fd, uint64_t size,
+/* Maps a measured memfd, or with a `gpu` holds a dma-buf. It takes `fd` only on success.
+ * `on_unused`, which may be NULL, is called with the last unref. */
+struct memory *memory_open(struct context *context, int fd, uint64_t size, struct gpu *gpu,
                            void (*on_unused)(void *owner), void *owner, struct error *error);
 
 struct memory *memory_ref(struct memory *memory);

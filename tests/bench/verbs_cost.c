@@ -155,7 +155,7 @@ static void start(struct side *side, struct side *other, const struct settings *
 
     int fd = memfd_create("region", 0);
     require(ftruncate(fd, REGION_SIZE) == 0);
-    side->memory = memory_open(context, fd, REGION_SIZE, NULL, NULL, &bench_error);
+    side->memory = memory_open(context, fd, REGION_SIZE, NULL, NULL, NULL, &bench_error);
     require(side->memory);
     for (uint32_t i = 0; i < BLOCKS_MAX; i++)
         side->order[i] = (i * (side == &sender ? 37 : 101)) % BLOCKS_MAX;

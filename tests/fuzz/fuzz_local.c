@@ -3,6 +3,7 @@
 #include "daemon/local/client.h"
 #include "daemon/parts.h"
 #include "daemon/peer/peers.h"
+#include "daemon/rendezvous/core.h"
 #include "daemon/report/log.h"
 
 #include <event2/event.h>
@@ -45,7 +46,8 @@ static struct daemon *start_daemon(void)
     char socket[64];
     assert(mkdtemp(folder));
     snprintf(socket, sizeof(socket), "daemon.socket=%s/socket", folder);
-    const char *overrides[] = {socket, "daemon.listen=127.0.0.1:0", "daemon.transport=tcp"};
+    const char *overrides[] = {socket, "daemon.listen=127.0.0.1:0", "daemon.transport=tcp",
+                               "gpu.direct=yes"};
     struct error error;
     assert(config_load(
         &(struct config_source){.overrides = overrides, .override_count = ARRAY_SIZE(overrides)},
@@ -77,7 +79,13 @@ static void send_frame(int fd, const uint8_t *data, uint32_t size, int attachmen
     sendmsg(fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static void send_input(int fd, const uint8_t *data, size_t size)
+static void run_until_idle(struct context *context)
+{
+    for (int turns = 0; turns < 3 || !workers_are_idle(context->workers); turns++)
+        event_base_loop(context->base, turns < 3 ? EVLOOP_NONBLOCK : EVLOOP_ONCE);
+}
+
+static void send_input(struct context *context, int fd, const uint8_t *data, size_t size)
 {
     static const uint8_t greeting[] = {0x08, 1, 0x5A, 2, 0x08, 1};
     static const uint8_t attach[] = {0x08, 2, 0x62, 2, 0x08, 1};
@@ -86,21 +94,19 @@ static void send_input(int fd, const uint8_t *data, size_t size)
     send_frame(fd, greeting, sizeof(greeting), -1);
     send_frame(fd, attach, sizeof(attach), region);
 
-    /* Seven bits of size and one for a descriptor make a frame. What is left goes as it is. */
+    /* Seven bits of size and one for a descriptor make a frame, and a size of 0 lets the daemon
+     * catch up. What is left goes as it is. */
     while (size && (data[0] & 0x7FU) < size) {
         uint32_t length = data[0] & 0x7FU;
-        send_frame(fd, data + 1, length, data[0] & 0x80 ? region : -1);
+        if (length)
+            send_frame(fd, data + 1, length, data[0] & 0x80 ? region : -1);
+        else
+            run_until_idle(context);
         data += 1 + length;
         size -= 1 + length;
     }
     send(fd, data, size, MSG_DONTWAIT | MSG_NOSIGNAL);
     close(region);
-}
-
-static void run_until_idle(struct context *context)
-{
-    for (int turns = 0; turns < 3 || !workers_are_idle(context->workers); turns++)
-        event_base_loop(context->base, turns < 3 ? EVLOOP_NONBLOCK : EVLOOP_ONCE);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -111,8 +117,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct context *context = daemon_context(daemon);
     int ends[2];
     assert(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    send_input(ends[0], data, size);
+    daemon->rv->last_ticket = 0; /* so that an input can answer a Fetch */
     client_accept(daemon->local, ends[1]);
+    send_input(context, ends[0], data, size);
     run_until_idle(context);
     run_until_idle(context);
     close(ends[0]);
@@ -121,6 +128,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         event_base_loop(context->base, EVLOOP_ONCE);
     rendezvous_empty(daemon->rv);
     run_until_idle(context);
-    assert(context->counters.regions == 0 && context->counters.tensors == 0);
+    assert(context->counters.regions == 0 && context->counters.tensors == 0 &&
+           LIST_EMPTY(&context->gpus));
     return 0;
 }

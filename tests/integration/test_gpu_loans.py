@@ -3,7 +3,7 @@
 import pytest
 from harness import KIB, MIB, fails
 from harness.client import STATUSES
-from harness.gpu import GpuClient, checksum, piece, size_of
+from harness.gpu import GpuClient, checksum, piece, size_of, staged
 from test_metrics import WITH_METRICS, scrape
 from test_upgrade import upgrade
 
@@ -239,8 +239,7 @@ def test_the_log_status_and_metrics_say_why_it_was_staged(local):
     assert "gpu.direct = no" in text and "\x1b" not in text + daemon.log
     assert scrape(daemon)['gpu_staged_total{reason="switched_off"}'] == 3
     upgrade(daemon)
-    counts = {row["reason"]: row["transfers"] for row in daemon.status()["gpu"]["staged"]}
-    assert {k: v for k, v in counts.items() if v} == {"switched_off": 3, "failed_pin": 1}
+    assert staged(daemon) == {"switched_off": 3, "failed_pin": 1}
 
 
 @pytest.mark.parametrize("fate", ["evicted", "evicted and upgraded", "orphaned", "dropped"])

@@ -36,9 +36,16 @@ static struct range_list *ranges_of(struct range range)
     return list;
 }
 
-static struct range_list *whole(uint8_t *memory, uint64_t size)
+struct range_list *whole(uint8_t *memory, uint64_t size)
 {
     return ranges_of((struct range){.memory = memory, .length = size, .count = 1});
+}
+
+static struct range_list *buffer_of(struct read *read, uint64_t size)
+{
+    struct range_list *buffer = whole(read->buffer, size);
+    buffer->is_on_gpu = read->is_on_gpu && size;
+    return buffer;
 }
 
 static struct tensor_meta choose_meta(void)
@@ -73,15 +80,23 @@ static void publish(struct host *host, int user)
     for (size_t i = 0; i < TENSOR_BYTES; i++)
         tensor->content[i] = (uint8_t)(tensor->serial + i * 7);
 
+    tensor->is_on_gpu = world.has_gpus && one_in(2);
+    tensor->is_exported = tensor->is_on_gpu && tensor->meta.bytes && one_in(2);
+    tensor->is_busy = tensor->is_on_gpu && one_in(3);
+    bool has_ranges = !tensor->is_on_gpu || tensor->is_exported;
     struct publish_request request = {
+        .is_on_gpu = tensor->is_on_gpu,
+        .gpu_is_busy = tensor->is_busy,
         .meta = &tensor->meta,
-        .ranges = whole(tensor->content, tensor->meta.bytes),
+        .ranges = whole(tensor->content, has_ranges ? tensor->meta.bytes : 0),
         .readers = tensor->readers,
         .keep = tensor->keep,
         .user_data = {tensor->content, tensor->has_user_data},
         .checksum = XXH3_64bits(tensor->content, tensor->meta.bytes),
     };
-    request.dies_with_caller = tensor->dies_with_caller = one_in(6);
+    request.ranges->is_on_gpu = tensor->is_exported;
+    request.dies_with_caller = one_in(6);
+    tensor->dies_with_caller = request.dies_with_caller || tensor->is_on_gpu;
     request.keep_last = tensor->keeps_last = one_in(10);
     request.ttl = one_in(4) ? SECOND : 0;
     tensor->expires_at = world.now + (request.ttl ? request.ttl : host->settings.timeouts.ttl);
@@ -107,6 +122,7 @@ static void choose_options(struct read *read)
     read->options.checksum = one_in(8);
     read->has_selection = one_in(8);
     read->holds = one_in(5);
+    read->is_on_gpu = world.has_gpus && one_in(4);
     const struct tensor *named =
         world.tensor_count && one_in(6) ? &world.tensors[below(world.tensor_count)] : NULL;
     if (named && named->number) {
@@ -114,6 +130,7 @@ static void choose_options(struct read *read)
         read->key = named->key;
         read->options.publication = named->number;
         read->required_boot = named->boot;
+        read->options.mode = one_in(4) ? MODE_PEEK : read->options.mode;
     } else {
         read->options.newest = one_in(8);
     }
@@ -161,7 +178,7 @@ static void receive(struct host *host, int user)
         .question = {question, question_size},
     };
     request.timeout = (int64_t)(1 + below(100)) * 100 * MILLISECOND;
-    request.buffer = whole(read->buffer, one_in(2) ? TENSOR_BYTES : 16 * below(2));
+    request.buffer = buffer_of(read, one_in(2) ? TENSOR_BYTES : 16 * below(2));
     request.expected = one_in(8) ? &expected : NULL;
     request.can_allocate = !one_in(4);
     request.fail_fast = one_in(10);
@@ -186,7 +203,7 @@ bool client_offer(struct read *read)
         return false;
     read->wants_buffer = false;
     rendezvous_offer(read->host->rv, &read->caller->caller, READ_TAG(read),
-                     whole(read->buffer, TENSOR_BYTES));
+                     buffer_of(read, TENSOR_BYTES));
     return true;
 }
 

@@ -26,20 +26,28 @@ static void wake_at(void *host, int64_t time)
     ((struct host *)host)->alarm = time;
 }
 
+struct hashed {
+    size_t size;
+    uint8_t bytes[TENSOR_BYTES];
+};
+
 static void compute(struct digest *digest)
 {
-    uint8_t bytes[TENSOR_BYTES];
+    struct hashed *hashed = digest->is_piecemeal ? digest->carry : &(struct hashed){0};
     for (uint64_t i = 0; i < digest->bytes; i++)
-        bytes[i] = *byte_at(&digest->source, i);
-    digest->value = XXH3_64bits(bytes, digest->bytes);
+        hashed->bytes[hashed->size++] = *byte_at(&digest->source, i);
+    digest->value = XXH3_64bits(hashed->bytes, hashed->size);
 }
 
 static enum digest_start start_digest(void *argument, struct digest *digest)
 {
     struct host *host = argument;
-    if (is_unlucky())
+    REQUIRE(!digest->source.layout->is_on_gpu, "the CPU does not touch GPU memory");
+    if (digest->is_piecemeal && !digest->carry)
+        digest->carry = calloc(1, sizeof(struct hashed));
+    if (is_unlucky() || (digest->is_piecemeal && !digest->carry))
         return DIGEST_NO_MEMORY;
-    if (one_in(2)) {
+    if (!digest->is_piecemeal && one_in(2)) {
         compute(digest);
         return DIGEST_READY;
     }
@@ -118,6 +126,14 @@ static void report(void *host, const struct failure *failure)
           BYTES_FORMAT(failure->message));
 }
 
+static void staged(void *argument, enum staged_reason reason, const char *why)
+{
+    const struct host *host = argument;
+    REQUIRE(host->settings.gpu.direct != GPU_DIRECT_REQUIRED,
+            "nothing is staged against the setting");
+    trace("%s stages for reason %d: %s", host->name, reason, why);
+}
+
 static void free_ranges(struct range_list *ranges)
 {
     free(ranges);
@@ -157,6 +173,8 @@ static const struct rendezvous_io io = {
     .done = oracle_on_done,
     .need_buffer = oracle_on_need_buffer,
     .released = oracle_on_released,
+    .fetch = lender_on_fetch,
+    .staged = staged,
 };
 
 static void free_caller(struct caller *caller)
@@ -211,6 +229,7 @@ static struct settings choose_settings(char *name)
         .name = name,
         .grants = &shared,
         .grant_count = 1,
+        .gpu.direct = one_in(10) ? GPU_DIRECT_REQUIRED : GPU_DIRECT_YES,
         .timeouts = {.receive = 20 * SECOND,
                      .ttl = 60 * SECOND,
                      .history = 30 * SECOND,
@@ -233,7 +252,7 @@ void host_make_rendezvous(struct host *host)
     while (!(host->rv = rendezvous_new(&io, host, host->boot, &host->settings, &host->counters)))
         continue;
     if (!one_in(4))
-        rendezvous_set_pace(host->rv, (struct pace){below(3), 1 + below(3)});
+        rendezvous_set_pace(host->rv, (struct pace){below(3), 1 + below(3), 1ULL << below(5)});
     for (int other = 0; other < HOSTS; other++)
         while (!(host->routes[other] =
                      rendezvous_route_new(host->rv, (char[]){(char)('0' + other), 0})))
@@ -248,6 +267,7 @@ void host_start(struct host *host)
     host->boot = ++world.last_identity;
     host->settings = choose_settings(host->name);
     host->is_crashing = false;
+    host->fetch_count = 0;
     host_make_rendezvous(host);
     /* Request indexes wrap round early in the host's life, instead of after four billion. */
     host->rv->last_receive = WIRE_IMMEDIATE_ACK - below(16);
@@ -274,6 +294,7 @@ void host_free_rendezvous(struct host *host)
     while (host_finish_digest(host))
         continue;
     rendezvous_finish_sweeps(host->rv);
+    lenders_check_idle(host);
     REQUIRE(host->counters.bookkeeping_bytes == 0, "the books balance");
     rendezvous_free(host->rv);
 }

@@ -32,6 +32,7 @@ static bool step_machinery(void)
     size_t first = below(places);
     for (size_t i = first; i < first + places; i++)
         if (end_step(end_at(i)) || (i % HOSTS == 0 && host_finish_digest(end_at(i)->host)) ||
+            (i % HOSTS == 0 && lender_answer(end_at(i)->host)) ||
             (i % HOSTS == 1 && host_write_event(end_at(i)->host)) ||
             (i % HOSTS == 2 && host_run_slice(end_at(i)->host)))
             return true;
@@ -116,6 +117,7 @@ static void run_schedule(uint64_t seed)
     world.failures_per_thousand = one_in(3) ? (unsigned)below(40) : 0;
     world.has_liars = one_in(8);
     world.has_members = one_in(3);
+    world.has_gpus = one_in(3);
     uint64_t faults_per_thousand = one_in(4) ? 0 : below(40);
     uint64_t calls_per_thousand = 50 + below(300);
     for (int step = 0; step < STEPS; step++)
@@ -162,7 +164,7 @@ int main(int count, char **arguments)
         if (world.outcomes[status])
             printf(" %s %" PRIu64, status_name(status), world.outcomes[status]);
     printf("; link resets %" PRIu64 "; parts %" PRIu64 "; upgrades %" PRIu64 "; news %" PRIu64
-           "\nsim: %" PRIu64 " passed, 0 failed\n",
-           world.resets, world.parts, world.upgrades, world.sightings, schedules);
+           "; supplies %" PRIu64 "\nsim: %" PRIu64 " passed, 0 failed\n",
+           world.resets, world.parts, world.upgrades, world.sightings, world.supplies, schedules);
     return EXIT_SUCCESS;
 }

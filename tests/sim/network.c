@@ -31,10 +31,16 @@ static void send_message(void *link, const struct wire_message *message, bool la
         push_ordered(end, (struct packet){memcpy(sure_malloc(size), encoded, size), .size = size});
 }
 
+static void check_reach(const struct end *end, const struct range_list *ranges)
+{
+    REQUIRE(!ranges->is_on_gpu || end->uses_rdma, "the CPU does not touch GPU memory");
+}
+
 /* The address is all that a sender learns, and it writes there without asking again. */
 static enum exposure expose(void *link, struct inbound *inbound, struct error *error)
 {
     struct end *end = link;
+    check_reach(end, inbound->ranges);
     if (is_unlucky()) {
         error_no_memory(error);
         return EXPOSURE_FAILED;
@@ -53,6 +59,14 @@ static bool start_write(void *link, struct outbound *outbound, struct error *err
 {
     struct end *end = link;
     ROOM_FOR(end->writing_count, WORK_MAX);
+    if (outbound->bytes)
+        check_reach(end, outbound->layout);
+    if (outbound->bytes && outbound->layout->is_on_gpu) {
+        void *memory = outbound->layout->ranges[0].memory;
+        REQUIRE(!CONTAINER_OF(memory, struct tensor, content)->is_busy, "a busy GPU is left alone");
+        if (one_in(4))
+            return error_set(error, REFUSED_FOR_NO_RAIL, "no rail");
+    }
     if (is_unlucky())
         return error_no_memory(error);
     end->writings[end->writing_count++] = (struct writing){outbound, false};
@@ -80,13 +94,16 @@ static void reset(void *link, const struct error *why)
 
 static const struct link_io io = {send_message, expose, start_write, stop_write, reset};
 
-bool is_being_written(const struct tensor *tensor)
+bool is_being_read(const struct host *host, const uint8_t *memory)
 {
+    for (size_t i = 0; i < host->digest_count; i++)
+        if (host->digests[i]->source.layout->ranges[0].memory == memory)
+            return true;
     for (int other = 0; other < HOSTS; other++) {
-        const struct end *end = &world.ends[tensor->host->number][other];
+        const struct end *end = &world.ends[host->number][other];
         for (size_t i = 0; i < end->writing_count; i++) {
             const struct outbound *outbound = end->writings[i].outbound;
-            if (outbound->bytes && outbound->layout->ranges[0].memory == tensor->content)
+            if (outbound->bytes && outbound->layout->ranges[0].memory == memory)
                 return true;
         }
     }
@@ -139,7 +156,7 @@ static void know_peer(struct end *end)
 static void announce(struct end *end)
 {
     rendezvous_peer_set_features(end->peer, one_in(50) ? 0 : PEER_FEATURES_KNOWN);
-    rendezvous_link_up(end->peer, &io, end, "sim", end->other->session);
+    rendezvous_link_up(end->peer, &io, end, end->uses_rdma ? "rdma" : "tcp", end->other->session);
     rendezvous_route_bind(end->host->routes[end->other->host->number], end->peer);
 }
 
@@ -151,6 +168,7 @@ void link_connect(struct end *end)
     end_close(end);
     end_close(other);
     trace("%s and %s connect", end->host->name, other->host->name);
+    end->uses_rdma = other->uses_rdma = end != other && !one_in(4);
     know_peer(end);
     know_peer(other);
     announce(end);
@@ -228,6 +246,9 @@ static bool deliver_chunk(struct end *end)
     if (inbound && end != end->other && one_in(16)) {
         trace("they went down with a path");
         inbound->has_lost_content = true;
+    } else if (inbound && inbound->ranges->is_on_gpu && one_in(8)) {
+        trace("they came by TCP");
+        inbound->has_discarded_content = true;
     } else {
         memcpy(chunk.destination->buffer + chunk.offset, chunk.content, chunk.size);
     }
@@ -246,7 +267,7 @@ static void post_chunk(struct end *end, struct writing *writing)
     }
     uint64_t left = outbound->bytes - outbound->posted;
     chunk.size = one_in(2) ? left : 1 + below(left);
-    chunk.offset += outbound->target.rkey;
+    chunk.offset += outbound->target.rkey + outbound->offset;
     chunk.destination = &world.reads[outbound->target.remote_addr];
     struct range_walk source = {.layout = outbound->layout, .selection = outbound->selection};
     for (size_t i = 0; i < chunk.size; i++)

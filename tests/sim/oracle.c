@@ -52,6 +52,8 @@ static bool is_watched(const struct read *read, const struct tensor *tensor)
 
 static bool was_gone_for(const struct read *read, const struct tensor *tensor)
 {
+    if (tensor->may_linger && read->options.mode == MODE_PEEK && read->options.publication)
+        return false;
     return tensor->gone_for_reads_from &&
            (size_t)(read - world.reads) + 1 >= tensor->gone_for_reads_from;
 }
@@ -153,6 +155,8 @@ static void on_read_done(struct read *read, const struct outcome *outcome)
     if (outcome->failure) {
         REQUIRE_IF_HONEST(status != STATUS_OK && outcome->failure->message.size,
                           "a failure names its cause");
+        REQUIRE(!outcome->wants_staging || (read->is_on_gpu && !outcome->deserves_report),
+                "only a receive into GPU memory gives way, and quietly");
         REQUIRE_IF_HONEST(status != STATUS_DATA_LOSS, "content arrives unharmed");
         return;
     }
@@ -188,6 +192,10 @@ void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *o
 {
     if (is_unheard(caller))
         return;
+    if (tag >= SUPPLY_TAGS) {
+        lender_on_done(CONTAINER_OF(caller, struct sim_caller, caller)->host, tag, outcome);
+        return;
+    }
     if (tag >= READ_TAG(world.reads)) {
         on_read_done(&world.reads[tag - READ_TAG(world.reads)], outcome);
         return;
@@ -196,10 +204,13 @@ void oracle_on_done(struct caller *caller, uint64_t tag, const struct outcome *o
     REQUIRE(!tensor->is_answered, "a publish ends once");
     tensor->is_answered = true;
     tensor->number = outcome->publication;
-    for (struct tensor *other = world.tensors; other < tensors_end(); other++)
-        other->may_be_dropped |=
+    for (struct tensor *other = world.tensors; other < tensors_end(); other++) {
+        bool may_be_evicted =
             tensor->keeps_last && other->host == tensor->host &&
             (other->key.name == tensor->key.name || (is_shard(tensor) && is_shard(other)));
+        other->may_be_dropped |= may_be_evicted;
+        other->may_linger |= may_be_evicted && !other->gone_for_reads_from;
+    }
 }
 
 void oracle_on_removed(struct caller *caller, uint64_t tag, uint64_t count,
@@ -238,8 +249,11 @@ void oracle_on_removal(const struct host *host, int user, struct sim_key key, bo
 void oracle_on_caller_gone(const struct host *host, int user)
 {
     for (struct tensor *tensor = world.tensors; tensor < tensors_end(); tensor++)
-        if (tensor->host == host && tensor->user == user && tensor->dies_with_caller)
+        if (tensor->host == host && tensor->user == user && tensor->dies_with_caller) {
+            tensor->may_linger =
+                !tensor->is_on_gpu && (tensor->may_linger || !tensor->gone_for_reads_from);
             doom(tensor, true);
+        }
 }
 
 void oracle_on_need_buffer(struct caller *caller, uint64_t tag, const struct tensor_meta *meta,
@@ -262,10 +276,7 @@ void oracle_on_released(struct caller *caller, uint64_t tag, enum release_reason
     REQUIRE(tensor->number && !tensor->is_released, "a listed tensor is released once");
     REQUIRE(reason != RELEASE_DROPPED || tensor->may_be_dropped,
             "a removal spares what was published after it");
-    REQUIRE(!is_being_written(tensor), "released memory is not read");
-    for (size_t i = 0; i < tensor->host->digest_count; i++)
-        REQUIRE(tensor->host->digests[i]->source.layout->ranges[0].memory != tensor->content,
-                "released memory is not read");
+    REQUIRE(!is_being_read(tensor->host, tensor->content), "released memory is not read");
     if (reason == RELEASE_READ || reason == RELEASE_DECLINED)
         REQUIRE_IF_HONEST(!tensor->keep &&
                               tensor->confirmed + tensor->perhaps_confirmed >= tensor->readers,

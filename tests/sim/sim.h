@@ -63,7 +63,11 @@ struct tensor {
     uint32_t perhaps_confirmed;
     bool keeps_last;
     bool dies_with_caller;
+    bool is_on_gpu;
+    bool is_exported;
+    bool is_busy;
     bool may_be_dropped;
+    bool may_linger; /* it may have left the table before any removal, with its reads going on */
     size_t gone_for_reads_from; /* not 0: it was removed before read number this - 1 began */
 };
 
@@ -77,6 +81,7 @@ struct read {
     uint64_t required_boot;
     bool has_selection; /* then it reads every second byte of the first 16 */
     bool holds;
+    bool is_on_gpu;
     Pb__Watch watch;
     int64_t latest_end;
     uint8_t buffer[TENSOR_BYTES];
@@ -86,6 +91,19 @@ struct read {
     bool is_held;
     uint64_t unwritten_at; /* not 0: where its success ends among its caller's unwritten events */
     struct tensor *tensor; /* what it read, where the bytes tell */
+};
+
+struct fetch {
+    struct tensor *tensor;
+    uint64_t lender; /* a caller's number */
+    uint64_t ticket;
+    size_t size;
+    uint8_t bytes[TENSOR_BYTES];
+};
+
+struct supply {
+    bool is_lent;
+    uint8_t bytes[TENSOR_BYTES];
 };
 
 struct host {
@@ -102,6 +120,9 @@ struct host {
     struct rv_route *routes[HOSTS];
     struct digest *digests[WORK_MAX];
     size_t digest_count;
+    struct fetch fetches[WORK_MAX];
+    size_t fetch_count;
+    struct supply supplies[WORK_MAX];
 };
 
 /* A message, an empty write or a chunk of content, on its way. */
@@ -129,6 +150,7 @@ struct end {
     bool is_up;
     bool must_close;
     bool is_frozen;
+    bool uses_rdma;
 
     struct packet ordered[QUEUE_MAX];
     size_t ordered_count;
@@ -150,6 +172,7 @@ struct world {
     bool has_lapsed;                /* a claim may have lapsed, so a share may be read twice */
     bool has_liars;                 /* peers garble messages, so only safety is promised */
     bool has_members;               /* clients also publish shards and items, and watch more */
+    bool has_gpus;
     long live_allocations;
 
     struct host hosts[HOSTS];
@@ -165,6 +188,7 @@ struct world {
     uint64_t resets;
     uint64_t parts;
     uint64_t upgrades;
+    uint64_t supplies;
     uint64_t sightings; /* items of news */
 };
 
@@ -207,12 +231,23 @@ void end_forget_peer(struct end *end);
 /* Does one thing that is waiting at this end. False if nothing is. */
 bool end_step(struct end *end);
 void close_reset_links(void);
-bool is_being_written(const struct tensor *tensor);
+/* By a write or a checksum. */
+bool is_being_read(const struct host *host, const uint8_t *memory);
+
+/* lenders.c */
+void lender_on_fetch(struct caller *caller, uint64_t tag, uint64_t ticket,
+                     const struct range_list *selection);
+/* False if no Fetch waits. */
+bool lender_answer(struct host *host);
+void lender_on_done(struct host *host, uint64_t tag, const struct outcome *outcome);
+void lenders_check_idle(const struct host *host);
+#define SUPPLY_TAGS 50000
 
 /* clients.c */
 void client_act(struct host *host);
 bool client_offer(struct read *read);
 void client_finish(struct read *read, enum status status);
+struct range_list *whole(uint8_t *memory, uint64_t size);
 struct tensor_key key_of(struct sim_key key);
 #define READ_TAG(read) (1000 + (uint64_t)((read)-world.reads))
 #define PROMISE_TAGS 100000

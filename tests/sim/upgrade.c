@@ -39,9 +39,12 @@ static bool find_region(void *hand_over, uint32_t number, void **memory, uint64_
     return true;
 }
 
-static void hold_ranges(const struct range_list *ranges)
+static void hold_ranges(struct range_list *ranges)
 {
-    (void)ranges;
+    uint32_t number = ranges->count ? region_number(ranges->ranges[0].memory) : 0;
+    ranges->is_on_gpu = ranges->count && (number >= FIRST_READ_REGION
+                                              ? world.reads[number - FIRST_READ_REGION].is_on_gpu
+                                              : world.tensors[number].is_exported);
 }
 
 static struct caller *find_caller(void *argument, uint64_t number)
@@ -140,6 +143,7 @@ void host_upgrade(struct host *host)
     trace("%s is upgraded", host->name);
     world.upgrades++;
     come_to_rest(host);
+    lenders_check_idle(host);
     /* A real daemon that lacks the memory for this carries on as it was. */
     unsigned failures_per_thousand = world.failures_per_thousand;
     world.failures_per_thousand = 0;

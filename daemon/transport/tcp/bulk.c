@@ -290,9 +290,8 @@ static bool on_chunk(struct tcp_channel *tcp, struct bulk_lane *lane, const stru
         content_admit(&tcp->channel, frame->index, frame->position, frame->size, error);
     if (!inbound)
         return false;
-    pump_queue(
-        lane->pump, DIRECTION_IN,
-        &(struct pump_chunk){{.layout = inbound->ranges}, frame->position, frame->size, false});
+    pump_queue(lane->pump, DIRECTION_IN,
+               &(struct pump_chunk){walk_of_inbound(inbound), frame->position, frame->size, false});
     lane->coming[lane->announced++ % PUMP_DEPTH] =
         (struct incoming_chunk){frame->index, frame->size, frame->is_lent};
     tcp->bulk->must_wake = true;

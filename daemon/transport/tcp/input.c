@@ -17,7 +17,7 @@ static bool start_content(struct tcp_channel *tcp, const struct frame *frame, st
         return true;
     struct inbound *inbound = content_admit(&tcp->channel, frame->index, 0, frame->size, error);
     if (inbound)
-        tcp->reading.destination = (struct range_walk){.layout = inbound->ranges};
+        tcp->reading.destination = walk_of_inbound(inbound);
     return inbound != NULL;
 }
 

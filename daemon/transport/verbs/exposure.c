@@ -117,16 +117,22 @@ static bool describe(struct rdma_channel *channel, struct inbound *inbound, rail
 
 static void on_pinned(struct pin_wait *wait, const struct error *failure);
 
-static struct pin_wait plan_wait(const struct rdma_channel *channel, const struct inbound *inbound)
+static enum pin_result start_wait(const struct rdma_channel *channel, const struct inbound *inbound,
+                                  struct pin_wait *wait, struct error *error)
 {
-    rail_set usable = channel->rails;
+    bool is_on_gpu = inbound->ranges->is_on_gpu;
+    rail_set usable = is_on_gpu ? rails_proven_for(channel, inbound->ranges) : channel->rails;
+    if (!usable)
+        return refuse_for_no_rail(error);
+    rail_set ordered = channel->ordered ? RAIL_BIT(channel->ordered->own_rail) : 0;
     if (inbound->bytes <= SMALL_CONTENT)
-        usable = RAIL_BIT(channel->ordered ? channel->ordered->own_rail : first_rail(usable));
+        usable =
+            ordered && (!is_on_gpu || usable & ordered) ? ordered : RAIL_BIT(first_rail(usable));
     rail_set rails = rails_for_memory(channel, inbound->ranges, inbound->bytes, usable);
-    struct pin_wait wait = wait_for(channel, inbound, describable(channel, rails));
-    wait.needed = channel_has_paths(channel) ? 0 : RAIL_BIT(0);
-    wait.done = on_pinned;
-    return wait;
+    *wait = wait_for(channel, inbound, describable(channel, rails));
+    wait->needed = channel_has_paths(channel) ? 0 : RAIL_BIT(0);
+    wait->done = on_pinned;
+    return pins_acquire(wait, error);
 }
 
 static void on_pinned(struct pin_wait *wait, const struct error *failure)
@@ -138,8 +144,7 @@ static void on_pinned(struct pin_wait *wait, const struct error *failure)
     bool ready = channel->state == CHANNEL_READY;
     /* Its devices have all gone, but the channel has others. */
     if (ready && !wait->rails) {
-        *wait = plan_wait(channel, inbound);
-        enum pin_result result = pins_acquire(wait, &error);
+        enum pin_result result = start_wait(channel, inbound, wait, &error);
         if (result == PINS_PENDING)
             return;
         failure = result == PINS_FAILED ? &error : NULL;
@@ -158,8 +163,8 @@ enum exposure exposures_add(struct rdma_channel *channel, struct inbound *inboun
     inbound->target = (struct wire_target){0};
     if (!inbound->bytes)
         return EXPOSURE_READY;
-    struct pin_wait wait = plan_wait(channel, inbound);
-    enum pin_result result = pins_acquire(&wait, error);
+    struct pin_wait wait;
+    enum pin_result result = start_wait(channel, inbound, &wait, error);
     if (result != PINS_PENDING)
         return result == PINS_READY && describe(channel, inbound, wait.rails, error)
                    ? EXPOSURE_READY

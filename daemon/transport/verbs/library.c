@@ -59,6 +59,7 @@ static struct {
     typeof(ibv_reg_mr_iova) *ibv_reg_mr_iova;
     typeof(ibv_reg_mr_iova2) *ibv_reg_mr_iova2;         /* NULL before rdma-core 28 */
     typeof(_ibv_query_gid_table) *_ibv_query_gid_table; /* NULL before rdma-core 32 */
+    typeof(ibv_reg_dmabuf_mr) *ibv_reg_dmabuf_mr;       /* NULL before rdma-core 34 */
 } host;
 
 static char problem[512];
@@ -90,6 +91,7 @@ static void open_library(void)
     host.ibv_reg_mr_iova = find("ibv_reg_mr_iova", true);
     host.ibv_reg_mr_iova2 = find("ibv_reg_mr_iova2", false);
     host._ibv_query_gid_table = find("_ibv_query_gid_table", false);
+    host.ibv_reg_dmabuf_mr = find("ibv_reg_dmabuf_mr", false);
 }
 
 /* Were these exported, the search would find them instead of the host's. */
@@ -119,6 +121,15 @@ UNEXPORTED struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t
     if (host.ibv_reg_mr_iova2)
         return host.ibv_reg_mr_iova2(pd, addr, length, iova, access);
     return host.ibv_reg_mr_iova(pd, addr, length, iova, (int)(access & ~IBV_ACCESS_OPTIONAL_RANGE));
+}
+
+UNEXPORTED struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+                                            uint64_t iova, int fd, int access)
+{
+    if (host.ibv_reg_dmabuf_mr)
+        return host.ibv_reg_dmabuf_mr(pd, offset, length, iova, fd, access);
+    errno = EOPNOTSUPP;
+    return NULL;
 }
 
 static enum ibv_gid_type roce_version(const struct ibv_context *context, unsigned port, int index)

@@ -145,15 +145,17 @@ static void on_source_pinned(struct pin_wait *wait, const struct error *failure)
         channel_pump(channel);
 }
 
-/* This end's rails that lead to the buffer. */
+/* This end's rails that lead from the source to the buffer. */
 static rail_set rails_towards(const struct rdma_channel *channel, const struct write *write)
 {
+    const struct range_list *source = write->outbound->layout;
+    rail_set able = source->is_on_gpu ? rails_proven_for(channel, source) : ALL_RAILS;
     const struct lane *ordered = channel->ordered;
-    if (write->is_small && ordered && lane_joins(ordered, ALL_RAILS, write->target.rails))
+    if (write->is_small && ordered && lane_joins(ordered, able, write->target.rails))
         return RAIL_BIT(ordered->own_rail);
     rail_set rails = 0;
     for (size_t i = 0; i < channel->bulk_count; i++)
-        if (lane_joins(channel->bulk[i], ALL_RAILS, write->target.rails))
+        if (lane_joins(channel->bulk[i], able, write->target.rails))
             rails |= RAIL_BIT(channel->bulk[i]->own_rail);
     return rails;
 }
@@ -187,7 +189,9 @@ static enum pin_result prepare(struct rdma_channel *channel, struct write *write
                                   rails_towards(channel, write)),
         .done = on_source_pinned,
     };
-    return write->wait.rails ? pins_acquire(&write->wait, error) : PINS_READY;
+    if (write->wait.rails)
+        return pins_acquire(&write->wait, error);
+    return outbound->layout->is_on_gpu ? refuse_for_no_rail(error) : PINS_READY;
 }
 
 bool payload_write(struct rdma_channel *channel, struct outbound *outbound, struct error *error)

@@ -48,6 +48,12 @@ static struct {
     size_t running_releases;
 } pool = {.pins = TAILQ_HEAD_INITIALIZER(pool.pins), .waits = STAILQ_HEAD_INITIALIZER(pool.waits)};
 
+/* A dma-buf does not count against the locked-memory limit. */
+static bool is_locked(const struct memory *memory)
+{
+    return memory->kind == MEMORY_MEMFD;
+}
+
 static uint64_t size_of_part(const struct pin *pin, size_t part)
 {
     return MIN(pin->part_size, pin->memory->size - part * pin->part_size);
@@ -259,6 +265,8 @@ bool pins_make_room(struct room_wait *wait, uint64_t bytes)
     bool is_region_going = false;
     for (struct pin *pin = TAILQ_FIRST(&pool.pins); pin && released < 2 * bytes;
          pin = TAILQ_NEXT(pin, by_last_use)) {
+        if (!is_locked(pin->memory))
+            continue;
         if (pin->memory->references)
             released += release_unmarked(pin, 2 * bytes - released);
         else
@@ -275,8 +283,12 @@ static void run_registration(struct job *job)
     struct pin_job *self = CONTAINER_OF(job, struct pin_job, job);
     const struct pin *pin = self->pin;
     uint64_t offset = self->part * pin->part_size;
-    self->registration = ibv_reg_mr_iova2(pin->device->domain, pin->memory->base + offset,
-                                          size_of_part(pin, self->part), offset, self->access);
+    uint64_t size = size_of_part(pin, self->part);
+    struct ibv_pd *domain = pin->device->domain;
+    self->registration =
+        is_locked(pin->memory)
+            ? ibv_reg_mr_iova2(domain, pin->memory->base + offset, size, offset, self->access)
+            : ibv_reg_dmabuf_mr(domain, offset, size, offset, pin->memory->fd, self->access);
     self->failure = errno ? errno : EIO;
 }
 
@@ -291,7 +303,11 @@ static void explain_failure(const struct pin_job *job, struct error *error)
         snprintf(what, sizeof(what), "register %s of a region of %s",
                  text_of_size(size_of_part(pin, job->part)).text,
                  text_of_size(pin->memory->size).text);
-    device_error(error, job->failure, what, pin->device->name);
+    if (is_locked(pin->memory))
+        device_error(error, job->failure, what, pin->device->name);
+    else
+        error_set(error, STATUS_UNAVAILABLE, "cannot %s of GPU memory on %s: %s", what,
+                  pin->device->name, strerror(job->failure));
 }
 
 /* False if the transfer cannot do without the device. */
@@ -357,19 +373,23 @@ static void submit_registration(struct room_wait *room)
                    &job->job);
 }
 
+int pin_access(const struct rdma_settings *settings)
+{
+    return IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
+           (settings->relaxed_ordering ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
 /* The job that registers the part, which is started if there is none. NULL without memory. */
 static struct pin_job *ensure_job(struct pin *pin, size_t part)
 {
     struct pin_job *job = pin->parts[part].job;
     if (job || !(job = malloc(sizeof(*job))))
         return job;
-    bool is_relaxed = pin->device->context->settings->rdma.relaxed_ordering;
     *job = (struct pin_job){
         .job = {.run = run_registration, .finish = finish_registration},
         .pin = pin,
         .part = part,
-        .access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
-                  (is_relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0),
+        .access = pin_access(&pin->device->context->settings->rdma),
     };
     TAILQ_INIT(&job->waits);
     memory_ref(pin->memory);
@@ -393,7 +413,9 @@ uint64_t pin_part_size(const struct memory *memory, const struct device *device)
 {
     const struct rdma_settings *settings = &device->context->settings->rdma;
     uint64_t page = (uint64_t)getpagesize();
-    uint64_t largest = MIN(device->limits.max_mr_size, device->locking_limit / PARTS_IN_LIMIT);
+    uint64_t largest = device->limits.max_mr_size;
+    if (is_locked(memory))
+        largest = MIN(largest, device->locking_limit / PARTS_IN_LIMIT);
     if (settings->max_registration)
         largest = MIN(largest, settings->max_registration);
     return MIN(MAX(largest / page, 1), howmany(memory->size, page)) * page;
@@ -477,7 +499,7 @@ static bool may_register(struct pin_wait *wait, struct error *error)
         return error_set(error, STATUS_UNAVAILABLE, "the RDMA device was removed or has failed");
     /* Otherwise it would release every idle registration, and then fail all the same. */
     const struct device *device = wait->devices[first_rail(wait->rails)];
-    if (MIN(wait->bytes, wait->ranges->end) <= device->locking_limit)
+    if (MIN(wait->bytes, wait->ranges->end) <= device->locking_limit || wait->ranges->is_on_gpu)
         return true;
     char what[64];
     snprintf(what, sizeof(what), "register %s", text_of_size(wait->bytes).text);

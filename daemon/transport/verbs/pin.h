@@ -65,6 +65,9 @@ void pins_cancel(struct pin_wait *wait);
 /* NULL if there is none. */
 struct pin *pin_find(const struct memory *memory, const struct device *device);
 
+/* The access flags of clients' memory. */
+int pin_access(const struct rdma_settings *settings);
+
 uint64_t pin_part_size(const struct memory *memory, const struct device *device);
 
 static inline const struct pin_part *pin_part_at(const struct pin *pin, uint64_t offset)

@@ -1,19 +1,14 @@
 /* Which of a channel's rails a transfer's memory is registered on. */
+#include "daemon/transport/gpu.h"
 #include "daemon/transport/verbs/locality.h"
 #include "daemon/transport/verbs/rdma_channel.h"
-
-#include <stdio.h>
 
 /* `usable` if that rail is not among them. */
 static rail_set named_rail(const struct rdma_channel *channel, const char *name, rail_set usable)
 {
-    for (rail_set left = usable; left; left &= left - 1) {
-        const struct rail *rail = &channel->own.rails[first_rail(left)];
-        char text[sizeof(rail->device) + 8];
-        snprintf(text, sizeof(text), "%s:%u", rail->device, rail->port);
-        if (strcmp(text, name) == 0)
+    for (rail_set left = usable; left; left &= left - 1)
+        if (strcmp(rail_name(&channel->own.rails[first_rail(left)]).text, name) == 0)
             return RAIL_BIT(first_rail(left));
-    }
     return usable;
 }
 
@@ -55,10 +50,33 @@ static rail_set within_limit(const struct rdma_channel *channel, const struct me
     return kept;
 }
 
+rail_set rails_proven_for(const struct rdma_channel *channel, const struct range_list *ranges)
+{
+    rail_set rails = channel->rails;
+    const struct gpu *last = NULL;
+    for (size_t i = 0; i < ranges->count && rails; i++) {
+        const struct gpu *gpu = ((const struct memory *)ranges->ranges[i].memory)->gpu;
+        if (!gpu || gpu == last)
+            continue;
+        last = gpu;
+        for (rail_set left = rails; left; left &= left - 1)
+            if (!gpu_is_proven_on(gpu, &channel->own.rails[first_rail(left)]))
+                rails &= ~RAIL_BIT(first_rail(left));
+    }
+    return rails;
+}
+
+enum pin_result refuse_for_no_rail(struct error *error)
+{
+    error_set(error, REFUSED_FOR_NO_RAIL,
+              "no adapter that has passed the GPU's proof has a path to the other end's memory");
+    return PINS_FAILED;
+}
+
 rail_set rails_for_memory(const struct rdma_channel *channel, const struct range_list *ranges,
                           uint64_t bytes, rail_set usable)
 {
-    if (!(usable & (usable - 1)))
+    if (!(usable & (usable - 1)) || ranges->is_on_gpu)
         return usable;
     const struct range *first = &ranges->ranges[0];
     const struct memory *memory = first->memory;

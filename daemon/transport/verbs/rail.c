@@ -453,3 +453,10 @@ const char *port_state_name(enum ibv_port_state state)
     };
     return names[(size_t)state < ARRAY_SIZE(names) ? state : IBV_PORT_NOP];
 }
+
+struct rail_name rail_name(const struct rail *rail)
+{
+    struct rail_name name;
+    snprintf(name.text, sizeof(name.text), "%s:%u", rail->device, rail->port);
+    return name;
+}

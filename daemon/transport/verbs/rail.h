@@ -128,6 +128,12 @@ struct endpoint_text {
 };
 struct endpoint_text endpoint_text(struct endpoint endpoint);
 
+/* "mlx5_0:1". */
+struct rail_name {
+    char text[IBV_SYSFS_NAME_MAX + 4];
+};
+struct rail_name rail_name(const struct rail *rail);
+
 /* "active", "down". */
 const char *port_state_name(enum ibv_port_state state);
 

@@ -155,6 +155,10 @@ void setup_free(struct setup *setup);
 
 /* placement.c */
 
+/* The rails in use that every GPU of these ranges has been proved with. */
+rail_set rails_proven_for(const struct rdma_channel *channel, const struct range_list *ranges);
+enum pin_result refuse_for_no_rail(struct error *error);
+
 /* Those of the `usable` rails on which `bytes` of these ranges should be registered. */
 rail_set rails_for_memory(const struct rdma_channel *channel, const struct range_list *ranges,
                           uint64_t bytes, rail_set usable);

@@ -1,17 +1,48 @@
 """A client that speaks the GPU part of proto/local.proto itself. Memfds stand in for its GPU."""
 
 import json
+import struct
 import time
+import zlib
 from types import SimpleNamespace
 
 from lab.machine import PATIENCE
 
 from harness import raw_agent
-from harness.checks import WAIT, Failure
+from harness.checks import KIB, MIB, WAIT, Failure
 from harness.client import MODES, STATUSES
+from harness.cluster import PATIENT
 from harness.raw import bytes_meta, messages, request
 
 MOMENT = 0.005
+GPU = "0000:fe:1f.7"  # in no host's sysfs
+PROOF_BYTES, SLOT_BYTES = 2 * MIB, 64 * KIB
+
+
+def direct_daemon(lab, on=0, settings=None, fault=None, faulty_device=None, **options):
+    """Has gpu.direct = yes, and takes memfds for dma-bufs. tests/lab/dmabuf has the faults."""
+    shim = lab.hosts[on].program("tests/lab/libdmabuf-shim.so")
+    env = {
+        "LD_PRELOAD": f"{shim} {lab.env.get('LD_PRELOAD', '')}",
+        "DMABUF_FAULT": fault,
+        "DMABUF_FAULTY_DEVICE": faulty_device,
+    }
+    return lab.daemon({**PATIENT, "gpu.direct": "yes", **(settings or {})}, on, env=env, **options)
+
+
+def direct_pair(lab, settings=None, **options):
+    return tuple(direct_daemon(lab, on, settings, **options) for on in (0, 1))
+
+
+def staged(daemon):
+    """How many transfers it has staged, for each reason that has any."""
+    rows = daemon.status()["gpu"]["staged"]
+    return {row["reason"]: row["transfers"] for row in rows if row["transfers"]}
+
+
+def proof_pattern(seed, slot):
+    words = range(slot * SLOT_BYTES // 8, (slot + 1) * SLOT_BYTES // 8)
+    return b"".join(struct.pack("<Q", (seed + i * 0x9E3779B97F4A7C15) % (1 << 64)) for i in words)
 
 
 def piece(offset, length, stride=0, count=0, indexes=()):
@@ -107,6 +138,18 @@ class GpuClient:
         kind = {"kind": 1, "gpu": gpu.encode()} if gpu else {}
         self.call([memory.fd], attach={"region": memory.region, **kind})
         return memory
+
+    def prove(self, gpu=GPU, seed=7):
+        """For each slot that an adapter has written, whether it is right."""
+        memory = self.attach(self.memory(PROOF_BYTES), gpu)
+        self.remote("write", memory.fd, proof_pattern(seed, 0).hex())
+        count = self.call(prove={"region": memory.region, "seed": seed}).done.count
+        self.call(detach={"region": memory.region})
+        return [
+            checksum(memory, [piece(slot * SLOT_BYTES, SLOT_BYTES)])
+            == zlib.crc32(proof_pattern(seed, slot))
+            for slot in range(1, count + 1)
+        ]
 
     def lend(self, name, memory, step=0, ranges=(), annex=0, **fields):
         """Returns the Done, whose id is the loan's."""

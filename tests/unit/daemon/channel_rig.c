@@ -69,7 +69,7 @@ static struct memory *make_memory(void)
 {
     int fd = memfd_create("rig", MFD_CLOEXEC);
     ck_assert(fd >= 0 && ftruncate(fd, MEMORY_SIZE) == 0);
-    struct memory *memory = memory_open(&rig.context, fd, MEMORY_SIZE, NULL, NULL, &error);
+    struct memory *memory = memory_open(&rig.context, fd, MEMORY_SIZE, NULL, NULL, NULL, &error);
     ck_assert(memory);
     return memory;
 }
