@@ -23,9 +23,9 @@ ALL_CFLAGS = -std=gnu11 -pthread -fPIC -fno-semantic-interposition $(WARNINGS) $
 	$(CFLAGS) $(FLAGS_$(VARIANT))
 LINK = $(CC) $(ALL_CFLAGS) -Wl,--as-needed,-z,relro,-z,now $(LDFLAGS)
 
-COMMON_LIBS := -lprotobuf-c -lzip -ljansson -lxxhash -lzstd -lm
+COMMON_LIBS := -lprotobuf-c -lzip -ljansson -lxxhash -lzstd -ldl -lm
 DAEMON_LIBS := -levent_core -levent_extra -levent_openssl -levent_pthreads -lssl \
-	-lcrypto -linih -ldl $(COMMON_LIBS)
+	-lcrypto -linih $(COMMON_LIBS)
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/%.o,$(1))

@@ -5,7 +5,7 @@ LIBRARY_STRICT := -Wl,--no-undefined
 $(BUILD)/$(LIBRARY_SONAME): $(call objects,$(call sources,client/lib)) $(BUILD)/libcommon.a \
 		client/lib/libtensord.map
 	@echo "LD $@"
-	@$(LINK) -shared -o $@ $(filter-out %.map,$^) -lprotobuf-c -lzstd \
+	@$(LINK) -shared -o $@ $(filter-out %.map,$^) -lprotobuf-c -lzstd -ldl \
 		$(if $(findstring -fsanitize,$(ALL_CFLAGS)),,$(LIBRARY_STRICT)) \
 		-Wl,-soname,$(LIBRARY_SONAME),--version-script,client/lib/libtensord.map
 

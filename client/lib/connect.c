@@ -1,5 +1,6 @@
 /* Connecting and closing, which alone know all the layers. */
 #include "client/lib/op/events.h"
+#include "client/lib/op/exports.h"
 #include "client/lib/op/request.h"
 #include "client/lib/op/thread.h"
 #include "client/lib/op/wait.h"
@@ -23,7 +24,7 @@ static void destroy(tensord_client *client)
     thread_free(client->thread);
     cache_free(client->cache);
     sites_free(&client->sites);
-    child_watch_release(&client->memory.mappings.children);
+    memory_release(&client->memory);
     connection_release(&client->connection);
     pages_unmap((struct pages){(uint8_t *)client->is_parent, 1});
     pthread_mutex_destroy(&client->lock);
@@ -88,6 +89,7 @@ tensord_status tensord_connect(const struct tensord_connect_options *given_optio
         .wake_fd = -1,
         .loop = {.epoll = -1, .ready = -1, .timer = -1, .timer_expiry = TENSORD_FOREVER},
     };
+    TAILQ_INIT(&client->exports);
     TAILQ_INIT(&client->tasks);
     TAILQ_INIT(&client->events);
     TAILQ_INIT(&client->followers);
@@ -117,6 +119,7 @@ static void end_all(tensord_client *client)
     client->wake_is_pending = true;
     connection_forget_dying(connection);
     request_on_loss(connection, connection->epoch, LOSS_CLOSED);
+    exports_forget(client);
     memory_close(&client->memory);
     /* The connection may stay for mappings, but has nothing more for an event loop. */
     events_on_descriptors(connection, connection->socket);
@@ -142,6 +145,10 @@ static bool disconnect(tensord_client *client, int64_t timeout)
         end_all(client);
     /* Flows have yet to see that their requests have ended. */
     client_wait(client, &(struct wait){.is_over = is_quiet}, TENSORD_FOREVER);
+    /* A process that exits next must not do so under a call to the GPU's driver. */
+    client_unlock(client);
+    unpinner_wait(&client->memory.unpinner);
+    client_relock(client);
     return true;
 }
 

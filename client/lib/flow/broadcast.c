@@ -5,7 +5,9 @@
 #include "client/lib/flow/broadcast.h"
 
 #include "client/lib/flow/relay.h"
+#include "client/lib/op/fence.h"
 #include "client/lib/op/reference.h"
+#include "client/lib/op/staging.h"
 #include "client/lib/tensor/plan.h"
 #include "client/lib/tensor/reading.h"
 #include "client/lib/tensor/receive.h"
@@ -108,7 +110,7 @@ static bool prepare_parts(tensord_op *op, struct error *error)
                         .wanted_count = broadcast->wanted_count};
     parts_free(broadcast->parts);
     struct parts *parts = broadcast->parts = plan_describe(&plan, error);
-    if (!parts || !parts_route(parts, op->client, BLOCK_FOR_CALLER, error))
+    if (!parts || !parts_route(parts, op->client, purpose_for(op, BLOCK_FOR_CALLER), error))
         return false;
     for (const struct part *part = parts->items; part < parts->items + parts->count; part++) {
         struct portion portion = {
@@ -126,7 +128,7 @@ static bool prepare_whole(tensord_op *op, struct error *error)
     uint64_t size = broadcast->tensor.bytes;
     if (!size)
         return true;
-    op->block = allocate_block(op->client, size, BLOCK_FOR_CALLER, error);
+    op->block = allocate_for(op, size, BLOCK_FOR_CALLER, error);
     if (!op->block)
         return false;
     broadcast->tensor.data = op->block->data;
@@ -226,7 +228,7 @@ static bool ask_for_piece(tensord_op *op)
     uint64_t size = MIN(broadcast->piece_size, broadcast->tensor.bytes - start);
     struct error error;
     if ((broadcast->relay.promise || !op->block) &&
-        !(piece->block = allocate_block(op->client, size, BLOCK_FOR_CALLER, &error))) {
+        !(piece->block = allocate_for(op, size, BLOCK_FOR_CALLER, &error))) {
         if (!make_room(op, &error) && broadcast->asked == broadcast->arrived)
             flow_fail(op, &error);
         return false;
@@ -255,15 +257,18 @@ static bool ask_for_piece(tensord_op *op)
     return piece->read;
 }
 
-/* Needs no lock. With `data` NULL the bytes are in place already. */
-static void distribute(struct broadcast *broadcast, uint64_t start, uint64_t end, uint8_t *data)
+/* Needs no lock. With `data` NULL the bytes are in place already. `copier` may be NULL. */
+static void distribute(struct broadcast *broadcast, uint64_t start, uint64_t end, uint8_t *data,
+                       struct copier *copier)
 {
     struct portion *portion = broadcast->portions + broadcast->first_open;
     struct portion *last = broadcast->portions + broadcast->portion_count;
     for (; portion < last && portion->start < end; portion++) {
         uint64_t bytes = MIN(portion->end, end) - portion->start;
         struct tensord_range from = {data, portion->start - start, bytes, 1, 0, NULL};
-        if (data)
+        if (copier)
+            copier_add_next(copier, &portion->target, data + from.offset, bytes);
+        else if (data)
             range_cursor_copy(&portion->target, &(struct range_cursor){&from, 0}, bytes);
         else
             range_cursor_take(&portion->target, bytes);
@@ -272,6 +277,21 @@ static void distribute(struct broadcast *broadcast, uint64_t start, uint64_t end
     for (portion = broadcast->portions + broadcast->first_open;
          portion < last && portion->start == portion->end; portion++)
         broadcast->first_open++;
+}
+
+static bool place_piece(tensord_op *op, uint64_t start, uint64_t end, const tensord_block *block)
+{
+    struct copier copier;
+    struct error error;
+    if (op->fence && block) {
+        staging_begin(op, &copier, block, OUT_OF_BLOCK);
+        distribute(broadcast_of(op), start, end, block->data, &copier);
+        return staging_finish(op, &copier, &error) || flow_fail(op, &error);
+    }
+    client_unlock(op->client);
+    distribute(broadcast_of(op), start, end, block ? block->data : NULL, NULL);
+    client_relock(op->client);
+    return true;
 }
 
 static bool take_piece(tensord_op *op)
@@ -292,11 +312,12 @@ static bool take_piece(tensord_op *op)
         tensord_error_free(why);
         return false;
     }
+    if (!flow_await_fence(op))
+        return false;
     if (piece->block)
         relay_offer(op, &broadcast->relay, start, piece->block);
-    client_unlock(op->client);
-    distribute(broadcast, start, end, piece->block ? piece->block->data : NULL);
-    client_relock(op->client);
+    if (!place_piece(op, start, end, piece->block))
+        return false;
     forget_piece(piece);
     broadcast->arrived++;
     return true;
@@ -307,7 +328,7 @@ static void count_as_reader(tensord_op *op)
     struct broadcast *broadcast = broadcast_of(op);
     struct error error;
     relay_end(&broadcast->relay, NULL);
-    if (broadcast->parts && !parts_finish(broadcast->parts, op->client, &error)) {
+    if (broadcast->parts && !parts_finish(broadcast->parts, op, &error)) {
         flow_fail(op, &error);
         return;
     }
@@ -439,6 +460,8 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
             return error_set(error, STATUS_INVALID_ARGUMENT, "a broadcast cannot slice its parts");
     broadcast->portions = calloc(broadcast->wanted_count + 1, sizeof(struct portion));
     return (broadcast->portions || error_no_memory(error)) &&
+           fence_attach_for_parts(op, options->stream, options->fence, options->parts,
+                                  broadcast->wanted_count, error) &&
            flow_keep_text(op, &broadcast->predecessor, error) &&
            flow_keep_parts(op, &broadcast->wanted, broadcast->wanted_count, error) &&
            flow_begin(op, error);

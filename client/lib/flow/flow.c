@@ -1,5 +1,7 @@
 #include "client/lib/flow/flow.h"
 
+#include "client/lib/op/fence.h"
+
 static const struct flow_type *type_of(const tensord_op *op)
 {
     return CONTAINER_OF(op->type, const struct flow_type, op);
@@ -73,7 +75,8 @@ void flow_on_stop(tensord_op *op, const struct error *why)
 void flow_free(tensord_op *op)
 {
     drop_children(op);
-    type_of(op)->release(op);
+    if (type_of(op)->release)
+        type_of(op)->release(op);
     tensord_error_free(flow_of(op)->failure);
     arena_release(&flow_of(op)->arena);
 }
@@ -99,6 +102,35 @@ int64_t flow_time_left(const tensord_op *op)
 {
     int64_t deadline = flow_of(op)->deadline;
     return deadline ? MAX(deadline - monotonic_now(), 1) : 0;
+}
+
+bool flow_await_fence(tensord_op *op)
+{
+    struct flow *flow = flow_of(op);
+    struct error error;
+    if (op->fence && !fence_check(op->fence, false, &error))
+        return flow_fail(op, &error);
+    if (!op->fence || op->fence->has_passed || flow->failure)
+        return !flow->failure;
+    int64_t now = monotonic_now();
+    if (!flow->fence_wait_start)
+        flow->fence_wait_start = now;
+    if (now < (flow->deadline ? flow->deadline
+                              : flow->fence_wait_start + op->client->connection.default_timeout)) {
+        op_set_timer(op, fence_next_check(flow->fence_wait_start), flow_wake);
+        return false;
+    }
+    error_set(&error, STATUS_DEADLINE_EXCEEDED,
+              "timed out waiting for the work that the caller's GPU stream had before this call");
+    return flow_fail(op, &error);
+}
+
+bool flow_hold_memory(tensord_op *op, const struct tensord_range *ranges, size_t count,
+                      struct error *error)
+{
+    return layout_add(&op->layout, &op->client->memory, NULL, 0, ranges, count,
+                      PLACE_DESTINATION | PLACE_MAY_BE_GPU, error) &&
+           fence_cover(op->fence, &op->layout, error);
 }
 
 bool flow_fail_with(tensord_op *op, tensord_error *error)
@@ -209,6 +241,28 @@ bool flow_keep_parts(tensord_op *op, const struct tensord_part **parts, size_t c
             }
             range->indexes = last_copy;
         }
+    }
+    return true;
+}
+
+bool flow_keep_ranges(tensord_op *op, const struct tensord_range **ranges, size_t *count,
+                      uint64_t *bytes, struct error *error)
+{
+    const struct tensord_part *part =
+        &(struct tensord_part){.ranges = *ranges, .range_count = *count};
+    if (!flow_keep_parts(op, &part, 1, error))
+        return false;
+    struct tensord_range *kept = (struct tensord_range *)part->ranges;
+    *ranges = kept;
+    *count = *bytes = 0;
+    for (size_t i = 0; i < part->range_count; i++) {
+        struct span span;
+        if (!span_of(&kept[i], &span, error))
+            return false;
+        if (__builtin_add_overflow(*bytes, span.bytes, bytes))
+            return error_set(error, STATUS_OUT_OF_RANGE, "the ranges' sizes overflow");
+        if (span.bytes)
+            kept[(*count)++] = kept[i];
     }
     return true;
 }

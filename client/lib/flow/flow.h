@@ -12,7 +12,8 @@ struct flow_type {
     struct op_type op; /* with FLOW_EVENTS */
     void (*advance)(tensord_op *op);
     void (*clean_up)(tensord_op *op); /* may be NULL; runs after each event while it winds down */
-    void (*release)(tensord_op *op);  /* frees what is not in the arena, and is no child */
+    void (*release)(
+        tensord_op *op); /* may be NULL; frees what is neither in the arena nor a child */
 };
 
 #define FLOW_EVENTS                                                                  \
@@ -25,6 +26,7 @@ struct flow {
     int64_t start;
     struct tensord_timing timing;
     int64_t deadline;         /* 0: none */
+    int64_t fence_wait_start; /* 0: it has not had to wait */
     size_t running;           /* children that have not ended */
     tensord_op *failed_child; /* the first that has failed, until it is dropped */
     tensord_error *failure;   /* why it winds down */
@@ -49,6 +51,14 @@ void flow_wake(tensord_op *op);
 /* A `timeout_ns` for a request that must end by the flow's deadline. */
 int64_t flow_time_left(const tensord_op *op);
 
+/* Whether it may touch GPU memory now. If not, it is woken later, or has failed. It may let go of
+ * the lock. */
+bool flow_await_fence(tensord_op *op);
+
+/* Adds memory that may be a GPU's to its layout, which keeps blocks alive, and to its fence. */
+bool flow_hold_memory(tensord_op *op, const struct tensord_range *ranges, size_t count,
+                      struct error *error);
+
 /* Only the first failure counts. These return false, and the second takes over `error`. */
 bool flow_fail(tensord_op *op, const struct error *error);
 bool flow_fail_with(tensord_op *op, tensord_error *error);
@@ -69,6 +79,10 @@ bool flow_keep_text(tensord_op *op, const char **text, struct error *error);
 bool flow_keep_key(tensord_op *op, struct op_key *key, struct error *error);
 bool flow_keep_parts(tensord_op *op, const struct tensord_part **parts, size_t count,
                      struct error *error);
+
+/* Also makes them fit for a cursor: with true counts, and none empty. */
+bool flow_keep_ranges(tensord_op *op, const struct tensord_range **ranges, size_t *count,
+                      uint64_t *bytes, struct error *error);
 
 /* `array` is the address of a pointer. */
 bool flow_keep_array(tensord_op *op, void *array, size_t count, size_t item_size,

@@ -2,7 +2,9 @@
  * until all have arrived, so the gather counts as a reader of all its sources or of none.
  *
  * With hosts, a search finds and opens the sources, and replicas make up for reads that fail. */
+#include "client/lib/flow/gpu_read.h"
 #include "client/lib/flow/patching.h"
+#include "client/lib/op/fence.h"
 #include "client/lib/op/reference.h"
 #include "client/lib/tensor/group.h"
 #include "client/lib/tensor/plan.h"
@@ -236,8 +238,8 @@ static bool read_source(tensord_op *op, size_t position, tensord_mode mode)
         .ranges = planned->destination.items,
         .range_count = planned->destination.count,
     };
-    tensord_op *read = flow_start(op, &receive_type, &options,
-                                  gather->search ? &source->key : &source->opened->key);
+    tensord_op *read = flow_start(op, op->fence && is_wanted ? &gpu_read_type.op : &receive_type,
+                                  &options, gather->search ? &source->key : &source->opened->key);
     plan_source_release(planned);
     if (read)
         read->tag = source_at(gather, position);
@@ -287,14 +289,14 @@ static void read_all(tensord_op *op)
     gather->reading_since = monotonic_now();
     if (!describe(op, &error) ||
         (!gather->plan.only_describes &&
-         !(parts_route(gather->parts, op->client, BLOCK_FOR_REQUEST, &error) &&
+         !(parts_route(gather->parts, op->client, purpose_of_parts(op), &error) &&
            read_rest(op, gather->mode, gather->search, &error))))
         flow_fail(op, &error);
 }
 
 static bool is_read(const tensord_op *child)
 {
-    return reading_of(child)->mode != TENSORD_OPEN;
+    return op_is_flow(child) || reading_of(child)->mode != TENSORD_OPEN;
 }
 
 static bool may_start_over(const tensord_op *op, const tensord_error *error)
@@ -403,7 +405,9 @@ static void deliver(tensord_op *op)
 {
     struct parts *parts = gather_of(op)->parts;
     struct error error;
-    if (!parts_finish(parts, op->client, &error)) {
+    if (parts->bytes_to_finish && !flow_await_fence(op))
+        return;
+    if (!parts_finish(parts, op, &error)) {
         flow_fail(op, &error);
         return;
     }
@@ -583,6 +587,8 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
     gather->plan.wanted = options->parts;
     gather->plan.wanted_count = options->part_count;
     return keep_picks(op, options, error) &&
+           fence_attach_for_parts(op, options->stream, options->fence, options->parts,
+                                  options->part_count, error) &&
            flow_keep_parts(op, &gather->plan.wanted, options->part_count, error) &&
            receive_check_features(op, error) && flow_begin(op, error);
 }

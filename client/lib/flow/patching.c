@@ -1,6 +1,7 @@
 #include "client/lib/flow/patching.h"
 
 #include "client/lib/memory/parallel.h"
+#include "client/lib/op/staging.h"
 #include "client/lib/tensor/patch.h"
 #include "client/lib/tensor/receive.h"
 
@@ -38,11 +39,15 @@ struct batch {
     struct batched_tile {
         struct patch_tile *tile;
         uint64_t positions[CHAIN_MAX]; /* in what each link's read has brought */
+        uint64_t bytes;
+        bool has_changed;
+        uint8_t *copy; /* in the host's memory, for a tile that may be in a GPU's */
     } * tiles;
     size_t count;
     uint64_t tile_bytes;
     tensord_op *reads[CHAIN_MAX]; /* NULL where none of its tiles has changed */
-    _Atomic size_t next;
+    _Atomic size_t next;          /* the tiles from here to `end` are being applied */
+    size_t end;
 };
 
 struct patching {
@@ -92,7 +97,7 @@ static bool divert(void *diverter, const struct plan_piece *piece)
     struct patching *patching = diverter;
     tensord_op *op = patching->op;
     const tensord_block *block =
-        pool_find(&op->client->memory.pool, (uintptr_t)range_piece(piece->part->ranges, 0), 1);
+        memory_block_at(&op->client->memory, (uintptr_t)range_piece(piece->part->ranges, 0), 1);
     bool is_only_a_stage = block && block->is_private;
     if (is_only_a_stage || !offers_delta(op, &patching->sources[piece->holder->source]))
         return false;
@@ -222,7 +227,6 @@ static void choose_tiles(struct batch *batch)
     struct chain *chain = batch->chain;
     uint64_t ends[CHAIN_MAX] = {0};
     batch->count = batch->tile_bytes = 0;
-    batch->next = 0;
     for (uint64_t bytes = 0; chain->next_tile < chain->patch.count && bytes < BATCH_BYTES &&
                              batch->count < BATCH_TILES_MAX;) {
         struct patch_tile *tile = &chain->patch.tiles[chain->next_tile++];
@@ -230,10 +234,11 @@ static void choose_tiles(struct batch *batch)
         if (!worth)
             continue;
         struct batched_tile *batched = &batch->tiles[batch->count++];
-        batched->tile = tile;
+        *batched = (struct batched_tile){.tile = tile, .bytes = worth};
         batch->tile_bytes += worth;
         for (size_t i = 0; i < chain->length; i++) {
             batched->positions[i] = ends[i];
+            batched->has_changed |= chain->links[i].entries[tile->number].size != 0;
             ends[i] += chain->links[i].entries[tile->number].size;
             bytes += chain->links[i].entries[tile->number].size;
         }
@@ -273,6 +278,8 @@ static bool apply_tile(struct tile_codec *codec, const struct batch *batch,
     uint8_t *rows[TILE_ROWS_MAX];
     struct tile tile = {.rows = rows};
     patch_locate(batched->tile, &tile);
+    for (size_t row = 0; batched->copy && row < tile.row_count; row++)
+        rows[row] = batched->copy + row * tile.row_bytes;
     for (size_t i = chain->length; i--;) {
         const uint8_t *data = bytes_read(batch->reads[i]);
         size_t size = chain->links[i].entries[number].size;
@@ -288,11 +295,64 @@ static void *apply_tiles(void *argument)
     struct batch *batch = argument;
     struct tile_codec *codec = tile_codec_new(scanner_best());
     for (size_t start;
-         codec && (start = atomic_fetch_add(&batch->next, STRIPS_USUALLY_MAX)) < batch->count;)
-        for (size_t i = start; i < MIN(start + STRIPS_USUALLY_MAX, batch->count); i++)
+         codec && (start = atomic_fetch_add(&batch->next, STRIPS_USUALLY_MAX)) < batch->end;)
+        for (size_t i = start; i < MIN(start + STRIPS_USUALLY_MAX, batch->end); i++)
             batch->tiles[i].tile->is_done = apply_tile(codec, batch, &batch->tiles[i]);
     tile_codec_free(codec);
     return NULL;
+}
+
+static void apply_some(tensord_op *op, struct batch *batch, size_t first, size_t end,
+                       uint64_t bytes)
+{
+    batch->next = first;
+    batch->end = end;
+    client_unlock(op->client);
+    run_in_parallel(bytes, apply_tiles, batch);
+    client_relock(op->client);
+}
+
+/* Only those that have changed, and now have the right digest, go back. */
+static bool copy_tiles(tensord_op *op, const struct batched_tile *first,
+                       const struct batched_tile *end, const tensord_block *block,
+                       enum copy_direction direction, struct error *error)
+{
+    struct copier copier;
+    staging_begin(op, &copier, block, direction);
+    for (const struct batched_tile *batched = first; batched < end; batched++) {
+        uint8_t *rows[TILE_ROWS_MAX];
+        struct tile tile = {.rows = rows};
+        if (direction == OUT_OF_BLOCK && !(batched->has_changed && batched->tile->is_done))
+            continue;
+        patch_locate(batched->tile, &tile);
+        struct gpu *gpu = copier_find(&copier, rows[0], tile.row_bytes);
+        for (size_t row = 0; row < tile.row_count; row++)
+            copier_add(&copier, gpu, rows[row], batched->copy + row * tile.row_bytes,
+                       tile.row_bytes);
+    }
+    return staging_finish(op, &copier, error);
+}
+
+/* A delta is applied and checked by the host, so the old tiles cross the GPU's bus first. That is
+ * still much faster than a network that deltas are worth it on. */
+static bool apply_through_stage(tensord_op *op, struct batch *batch, struct error *error)
+{
+    tensord_block *block = staging_allocate(op->client, STAGING_SLICE_MAX, error);
+    bool ok = block;
+    for (size_t first = 0, end = 0; ok && first < batch->count; first = end) {
+        uint64_t filled = 0;
+        for (; end < batch->count && filled + batch->tiles[end].bytes <= block->size; end++) {
+            batch->tiles[end].copy = block->data + filled;
+            filled += roundup(batch->tiles[end].bytes, BLOCK_ALIGNMENT);
+        }
+        ok = copy_tiles(op, batch->tiles + first, batch->tiles + end, block, INTO_BLOCK, error);
+        if (ok)
+            apply_some(op, batch, first, end, filled);
+        ok = ok &&
+             copy_tiles(op, batch->tiles + first, batch->tiles + end, block, OUT_OF_BLOCK, error);
+    }
+    block_unref(block);
+    return ok;
 }
 
 static bool has_arrived(const struct batch *batch)
@@ -308,9 +368,11 @@ static void finish_batch(struct patching *patching, struct batch *batch)
     tensord_op *op = patching->op;
     struct chain *chain = batch->chain;
     int64_t start = monotonic_now();
-    client_unlock(op->client);
-    run_in_parallel(batch->tile_bytes, apply_tiles, batch);
-    client_relock(op->client);
+    struct error error;
+    if (!op->fence)
+        apply_some(op, batch, 0, batch->count, batch->tile_bytes);
+    else if (!apply_through_stage(op, batch, &error))
+        flow_fail(op, &error);
     flow_of(op)->timing.copy_ns += monotonic_now() - start;
     for (size_t i = 0; i < chain->length; i++) {
         if (batch->reads[i] && !bytes_read(batch->reads[i]))
@@ -370,6 +432,8 @@ bool patching_advance(struct patching *patching)
         is_busy |= batch->chain != NULL;
         if (flow_of(op)->failure || !has_arrived(batch))
             continue;
+        if (!flow_await_fence(op))
+            return false;
         /* One in each turn, so that the next is asked for meanwhile. */
         connection_flush(&op->client->connection);
         finish_batch(patching, batch);

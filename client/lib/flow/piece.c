@@ -1,7 +1,8 @@
 #include "client/lib/flow/piece.h"
 
 #include "client/lib/base/hash.h"
-#include "client/lib/op/allocate.h"
+#include "client/lib/op/fence.h"
+#include "client/lib/op/staging.h"
 
 #include <stdlib.h>
 
@@ -43,11 +44,14 @@ bool piece_has_name(struct stream_piece *piece, const char *name)
     return ordered_find(&piece->names, 0, hash_of(name));
 }
 
-static tensord_block *take_snapshot(tensord_client *client, struct layout *layout,
+static tensord_block *take_snapshot(tensord_op *op, struct layout *layout, tensord_fence *fence,
                                     struct error *error)
 {
-    layout->stage = allocate_block(client, layout->bytes, BLOCK_FOR_CALLER, error);
-    if (!layout->stage)
+    tensord_client *client = op->client;
+    enum block_purpose purpose = BLOCK_FOR_CALLER | (layout->stages_gpu ? BLOCK_FOR_GPU : 0);
+    if ((fence && !fence_cover(fence, layout, error)) ||
+        !(layout->stage = allocate_block(client, layout->bytes, purpose, error)) ||
+        !staging_take_snapshot(op, layout, fence, error))
         return NULL;
     bool is_slow = layout->bytes > CLIENT_BRIEF_COPY;
     if (is_slow)
@@ -58,8 +62,9 @@ static tensord_block *take_snapshot(tensord_client *client, struct layout *layou
     return block_ref(layout->stage);
 }
 
-tensord_block *piece_store(tensord_client *client, const struct tensord_item *item, uint64_t bytes,
-                           bool hands_over, const void **data, struct error *error)
+tensord_block *piece_store(tensord_op *op, const struct tensord_item *item, uint64_t bytes,
+                           bool hands_over, tensord_fence *fence, const void **data,
+                           struct error *error)
 {
     struct layout layout = {0};
     tensord_block *block = NULL;
@@ -68,11 +73,12 @@ tensord_block *piece_store(tensord_client *client, const struct tensord_item *it
         error_set(error, STATUS_INVALID_ARGUMENT, "only a tensor in one piece can be handed over");
         return NULL;
     }
-    if (layout_add(&layout, &client->memory, item->data, bytes, item->ranges, item->range_count,
-                   hands_over ? PLACE_SHARED : PLACE_STAGED, error) &&
+    if (layout_add(&layout, &op->client->memory, item->data, bytes, item->ranges, item->range_count,
+                   hands_over ? PLACE_SHARED : PLACE_STAGED | (fence ? PLACE_MAY_BE_GPU : 0),
+                   error) &&
         layout_check_size(layout.bytes, bytes, error))
-        block =
-            hands_over ? block_ref(layout.segments->block) : take_snapshot(client, &layout, error);
+        block = hands_over ? block_ref(layout.segments->block)
+                           : take_snapshot(op, &layout, fence, error);
     if (block)
         *data = hands_over ? item->data : block->data;
     layout_release(&layout);

@@ -23,10 +23,11 @@ void piece_free(struct stream_piece *piece); /* accepts NULL */
 
 bool piece_has_name(struct stream_piece *piece, const char *name);
 
-/* A block with the item's `bytes`, at *data: a snapshot, or with `hands_over` the caller's own. It
- * may let go of the lock. */
-tensord_block *piece_store(tensord_client *client, const struct tensord_item *item, uint64_t bytes,
-                           bool hands_over, const void **data, struct error *error);
+/* A block with the item's `bytes`, at *data: a snapshot, or with `hands_over` the caller's own.
+ * With a `fence` it may be in GPU memory. It may let go of the lock. */
+tensord_block *piece_store(tensord_op *op, const struct tensord_item *item, uint64_t bytes,
+                           bool hands_over, tensord_fence *fence, const void **data,
+                           struct error *error);
 
 /* Takes over `block`, even if it fails. */
 bool piece_add(struct stream_piece *piece, const struct tensord_item *item,

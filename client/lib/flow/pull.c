@@ -119,8 +119,9 @@ static bool start_read(tensord_op *op)
         pull->lookout.hosts[pull->host].peer,    op->key.space,    name, item->step,
         pull->consumer->offers[pull->host].boot, item->publication};
     struct tensord_receive_options options = {
-        .flags = (op->flags & (TENSORD_CHECKSUM | TENSORD_LOW_PRIORITY | TENSORD_TIMED)) |
-                 TENSORD_NO_WAIT | TENSORD_FAIL_FAST | TENSORD_CONFIRM_LATER,
+        .flags =
+            (op->flags & (TENSORD_CHECKSUM | TENSORD_LOW_PRIORITY | TENSORD_TIMED | TENSORD_GPU)) |
+            TENSORD_NO_WAIT | TENSORD_FAIL_FAST | TENSORD_CONFIRM_LATER,
         .timeout_ns = lookout_time_left(&pull->lookout),
     };
     /* With its shape, a group's buffer goes out with the first request. */

@@ -2,6 +2,7 @@
 #include "client/lib/flow/piece.h"
 #include "client/lib/flow/stream.h"
 #include "client/lib/op/control.h"
+#include "client/lib/op/fence.h"
 #include "client/lib/tensor/item.h"
 #include "client/lib/tensor/publish.h"
 #include "client/lib/tensor/receive.h"
@@ -432,13 +433,14 @@ static bool check_item(const tensord_op *op, const struct tensord_item *item, ui
 }
 
 static bool add_item(tensord_op *op, const struct tensord_item *item,
-                     const struct tensor_meta *meta, bool hands_over, struct error *error)
+                     const struct tensor_meta *meta, bool hands_over, tensord_fence *fence,
+                     struct error *error)
 {
     struct stream_writer *writer = writer_of(op);
     const void *data;
     if (writer->phase != WRITER_WRITING)
         return error_set(error, STATUS_FAILED_PRECONDITION, "the stream has been finished");
-    tensord_block *block = piece_store(op->client, item, meta->bytes, hands_over, &data, error);
+    tensord_block *block = piece_store(op, item, meta->bytes, hands_over, fence, &data, error);
     if (!block)
         return error_prefix(error, "\"%s\"", item->name);
     /* If the stream has failed during the copy, the next call says so. */
@@ -457,8 +459,9 @@ static bool add_item(tensord_op *op, const struct tensord_item *item,
     return true;
 }
 
-tensord_status tensord_stream_write(tensord_op *op, const struct tensord_item *item, uint64_t flags,
-                                    tensord_error **error_out)
+/* `stream` is NULL, or points to the GPU stream. */
+static tensord_status write_item(tensord_op *op, const struct tensord_item *item, uint64_t flags,
+                                 void **stream, tensord_error **error_out)
 {
     struct tensor_meta meta;
     struct error error;
@@ -468,8 +471,23 @@ tensord_status tensord_stream_write(tensord_op *op, const struct tensord_item *i
     if (op->state == OP_ASKED && filling && piece_has_name(filling, item->name))
         seal(op);
     tensord_status status = stream_await(op, meta.bytes, error_out);
-    if (!status && !add_item(op, item, &meta, flags & TENSORD_HAND_OVER, &error))
+    tensord_fence *fence = NULL;
+    if (!status && ((stream && !(fence = fence_of_stream(op->client, *stream, &error))) ||
+                    !add_item(op, item, &meta, flags & TENSORD_HAND_OVER, fence, &error)))
         status = api_fail(&error, error_out);
+    fence_unref(fence);
     client_leave(op->client);
     return status;
+}
+
+tensord_status tensord_stream_write(tensord_op *op, const struct tensord_item *item, uint64_t flags,
+                                    tensord_error **error)
+{
+    return write_item(op, item, flags, NULL, error);
+}
+
+tensord_status tensord_stream_write_gpu(tensord_op *op, const struct tensord_item *item,
+                                        void *stream, tensord_error **error)
+{
+    return write_item(op, item, 0, &stream, error);
 }

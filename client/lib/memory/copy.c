@@ -110,7 +110,7 @@ static void copy_chunk(const struct copy_job *job, uint64_t start, uint64_t end)
     for (; at < job->layout->count && segments[at].stage_offset < end; at++) {
         uint64_t from = MAX(start, segments[at].stage_offset);
         uint64_t to = MIN(end, segments[at].stage_offset + segment_bytes(&segments[at]));
-        if (!segments[at].block && from < to)
+        if (!segments[at].block && !segments[at].gpu && from < to)
             copy_segment(job, &segments[at], from, to);
     }
 }

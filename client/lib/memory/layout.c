@@ -48,8 +48,9 @@ static bool append_staged(struct layout *layout, struct segment segment, bool ke
     return false;
 }
 
-static bool add_range(struct layout *layout, struct memory *memory, struct tensord_range range,
-                      enum placement placement, struct error *error)
+/* `finder` is NULL for memory that is known to be the host's. */
+static bool add_range(struct layout *layout, struct memory *memory, struct gpu_finder *finder,
+                      struct tensord_range range, enum placement placement, struct error *error)
 {
     struct span span;
     if (!span_of(&range, &span, error))
@@ -57,8 +58,13 @@ static bool add_range(struct layout *layout, struct memory *memory, struct tenso
     struct segment segment = {.range = range};
     if (!span.bytes)
         return true;
-    if (!memory_find(memory, &span, &segment.block, error))
+    if (!memory_find(memory, &span, &segment.block, error) ||
+        (finder && !segment.block && !gpu_find(finder, span.low, span.high, &segment.gpu, error)))
         return false;
+    if (segment.gpu) {
+        *(placement == PLACE_STAGED ? &layout->stages_gpu : &layout->leaves_gpu) = true;
+        segment.block = &memory->on_gpu.whole;
+    }
     if (!segment.block && placement == PLACE_SHARED)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "only this client's shared memory can be lent: allocate or attach it, or "
@@ -78,13 +84,16 @@ bool layout_add(struct layout *layout, struct memory *memory, const void *data, 
                 const struct tensord_range *ranges, size_t count, enum placement placement,
                 struct error *error)
 {
+    struct gpu_finder own_finder = {.gpus = &memory->gpus};
+    struct gpu_finder *finder = placement & PLACE_MAY_BE_GPU ? &own_finder : NULL;
+    placement &= ~PLACE_MAY_BE_GPU;
     if (!ranges)
-        return add_range(layout, memory, (struct tensord_range){(void *)data, .length = bytes},
-                         placement, error);
+        return add_range(layout, memory, finder,
+                         (struct tensord_range){(void *)data, .length = bytes}, placement, error);
     if (data)
         return error_set(error, STATUS_INVALID_ARGUMENT, "give either data or ranges, not both");
     for (size_t i = 0; i < count; i++)
-        if (!add_range(layout, memory, ranges[i], placement, error))
+        if (!add_range(layout, memory, finder, ranges[i], placement, error))
             return false;
     return true;
 }
@@ -165,11 +174,7 @@ bool layout_to_proto(const struct layout *layout, struct arena *arena, Pb__Range
     if (!list_init(&list, layout->count, arena, error))
         return false;
     for (size_t i = 0; i < layout->count; i++) {
-        const struct segment *segment = &layout->segments[i];
-        struct tensord_range range = segment->range;
-        if (!segment->block)
-            range = (struct tensord_range){layout->stage->data, segment->stage_offset,
-                                           segment_bytes(segment), .count = 1};
+        struct tensord_range range = layout_shared_range(layout, &layout->segments[i]);
         const struct region *region = layout_region(layout, i);
         uintptr_t start = (uintptr_t)range.base + range.offset;
         if (start < (uintptr_t)region->pages.base)

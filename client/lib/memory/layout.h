@@ -1,5 +1,6 @@
 /* Where an operation's bytes are: a list of segments, each either in a shared block, which the
- * daemon uses in place, or in the stage, one block that stands in for all other memory.
+ * daemon uses in place, or in the stage, one block that stands in for all other memory. GPU memory
+ * that is not staged has an exported region as its block, or until then the memory's `on_gpu`.
  * Unless it says otherwise, each function needs the client's lock. */
 #pragma once
 
@@ -10,6 +11,7 @@
 struct segment {
     struct tensord_range range; /* with a true count; no base for space that is only in the stage */
     tensord_block *block;       /* NULL: staged */
+    struct gpu *gpu;            /* NULL: the range is in the host's memory */
     uint64_t stage_offset;      /* rises through the list */
     bool owns_indexes;
 };
@@ -23,6 +25,9 @@ struct layout {
     uint64_t stage_bytes;
     bool has_shared; /* memory that the caller can see, and the daemon uses in place */
     bool has_copies;
+    bool stages_gpu;
+    bool leaves_gpu;  /* some GPU memory is not staged, */
+    bool is_exported; /* and the daemon has all of that */
     tensord_block *stage;
     struct segment first;
 };
@@ -31,6 +36,9 @@ enum placement {
     PLACE_STAGED,
     PLACE_SHARED,      /* or fail */
     PLACE_DESTINATION, /* in place if it is shared, and otherwise staged */
+
+    /* Added to any of those. GPU memory then counts as shared. */
+    PLACE_MAY_BE_GPU = 1 << 2,
 };
 
 /* Adds the caller's memory: `ranges` if that is not NULL, and otherwise `bytes` at `data`. */
@@ -65,7 +73,22 @@ static inline uint64_t segment_bytes(const struct segment *segment)
     return segment->range.count * segment->range.length;
 }
 
-/* Fills the stage from the caller's memory. */
+/* Whether the daemon can use all of it. */
+static inline bool layout_is_reachable(const struct layout *layout)
+{
+    return !layout->leaves_gpu || layout->is_exported;
+}
+
+/* Where a segment's bytes are once they have been staged. */
+static inline struct tensord_range layout_shared_range(const struct layout *layout,
+                                                       const struct segment *segment)
+{
+    return segment->block ? segment->range
+                          : (struct tensord_range){layout->stage->data, segment->stage_offset,
+                                                   segment_bytes(segment), .count = 1};
+}
+
+/* Fills the stage from the caller's memory, but for what is in GPUs. */
 void layout_copy_in(const struct layout *layout);
 
 /* The same between two offsets of the stage, on this thread, and leaves the bytes in its cache. */

@@ -15,7 +15,29 @@ void memory_init(struct memory *memory, struct connection *connection, uint64_t 
         .mappings.connection = connection,
         .idle_limit = idle_limit ? idle_limit : pages_physical_bytes() / IDLE_SHARE_OF_HOST,
     };
+    memory->on_gpu.whole =
+        (tensord_block){memory, &memory->on_gpu, .references = 1, .kind = BLOCK_WHOLE};
     TAILQ_INIT(&memory->idle);
+}
+
+void memory_release(struct memory *memory)
+{
+    unpinner_wait(&memory->unpinner);
+    gpus_release(&memory->gpus);
+    child_watch_release(&memory->mappings.children);
+}
+
+static struct pool *pool_of(const struct region *region)
+{
+    return memory_pool(region->whole.memory, region->is_for_gpu);
+}
+
+/* tensord_memory_info tells only of the host's memory. */
+static void count_region(const struct region *region, int change)
+{
+    struct tensord_memory_info *info = &region->whole.memory->info;
+    info->regions += change;
+    info->region_bytes += change * region->pages.size;
 }
 
 struct region *region_new(struct memory *memory, int fd, struct pages pages, bool owns_mapping,
@@ -36,9 +58,19 @@ struct region *region_new(struct memory *memory, int fd, struct pages pages, boo
         .number = ++memory->last_number,
         .owns_mapping = owns_mapping,
     };
-    memory->info.regions++;
-    memory->info.region_bytes += pages.size;
+    count_region(region, +1);
     block_ref(&region->whole);
+    return region;
+}
+
+struct region *region_of_gpu(struct memory *memory, int fd, struct pages addresses, struct gpu *gpu,
+                             struct error *error)
+{
+    struct region *region = region_new(memory, fd, addresses, false, error);
+    if (region) {
+        count_region(region, -1);
+        region->gpu = gpu;
+    }
     return region;
 }
 
@@ -46,7 +78,7 @@ static void region_free(struct region *region)
 {
     struct memory *memory = region->whole.memory;
     if (region->place == REGION_POOLED)
-        pool_remove(&memory->pool, region);
+        pool_remove(pool_of(region), region);
     else if (region->place == REGION_ATTACHED)
         pool_unindex(&memory->pool, &region->whole);
     if (connection_is(memory->connection, region->epoch)) {
@@ -55,9 +87,11 @@ static void region_free(struct region *region)
         Pb__Request request = REQUEST(DETACH, .detach = &detach);
         connection_tell(memory->connection, &request, -1);
     }
-    memory->info.regions--;
-    memory->info.region_bytes -= region->pages.size;
-    if (region->owns_mapping)
+    if (!region->gpu)
+        count_region(region, -1);
+    if (region->pin.gpu)
+        unpinner_add(&memory->unpinner, &region->pin, region->pages);
+    else if (region->owns_mapping)
         pages_unmap(region->pages);
     close(region->fd);
     tensord_error_free(region->refusal);
@@ -132,7 +166,7 @@ static void give_back(struct memory *memory, tensord_block *block)
         memory_retire(block->region);
     memory_set_guess(block, false);
     memory->info.used_bytes -= block->size;
-    pool_give_back(&memory->pool, block);
+    pool_give_back(pool_of(block->region), block);
 }
 
 void block_unref(tensord_block *block)
@@ -162,19 +196,19 @@ void block_unref(tensord_block *block)
 void memory_retire(struct region *region)
 {
     if (region->place == REGION_POOLED)
-        pool_retire(&region->whole.memory->pool, region);
+        pool_retire(pool_of(region), region);
 }
 
 void memory_shrink(tensord_block *block, size_t size)
 {
     memory_set_guess(block, false);
     block->memory->info.used_bytes -= block->size - size;
-    pool_shrink(&block->memory->pool, block, size);
+    pool_shrink(pool_of(block->region), block, size);
 }
 
-static tensord_block *take(struct memory *memory, size_t size, struct region *region)
+static tensord_block *take(struct memory *memory, size_t size, bool for_gpu, struct region *region)
 {
-    tensord_block *block = pool_take(&memory->pool, size, region);
+    tensord_block *block = pool_take(memory_pool(memory, for_gpu), size, region);
     if (!block)
         return NULL;
     block->forks = forks_count();
@@ -184,21 +218,22 @@ static tensord_block *take(struct memory *memory, size_t size, struct region *re
     return block_ref(block);
 }
 
-tensord_block *memory_take(struct memory *memory, size_t size)
+tensord_block *memory_take(struct memory *memory, size_t size, bool for_gpu)
 {
-    return take(memory, size, NULL);
+    return take(memory, size, for_gpu, NULL);
 }
 
-tensord_block *memory_add(struct region *region, size_t size, struct error *error)
+tensord_block *memory_add(struct region *region, size_t size, bool for_gpu, struct error *error)
 {
     struct memory *memory = region->whole.memory;
-    if (!pool_add(&memory->pool, region, size)) {
+    region->is_for_gpu = for_gpu;
+    if (!pool_add(pool_of(region), region, size)) {
         error_no_memory(error);
         return NULL;
     }
     region->place = REGION_POOLED;
     memory->info.regions_made += !region->refusal;
-    tensord_block *block = take(memory, size, region);
+    tensord_block *block = take(memory, size, for_gpu, region);
     if (region->refusal)
         memory_retire(region);
     return block;
@@ -217,12 +252,18 @@ void memory_set_guess(tensord_block *block, bool is_guess)
     block->is_guess = is_guess;
 }
 
+tensord_block *memory_block_at(struct memory *memory, uintptr_t address, uint64_t size)
+{
+    tensord_block *block = pool_find(&memory->pool, address, size);
+    return block ? block : pool_find(&memory->gpu_pool, address, size);
+}
+
 bool memory_find(struct memory *memory, const struct span *span, tensord_block **block,
                  struct error *error)
 {
     if (!span->range->base)
         return error_set(error, STATUS_INVALID_ARGUMENT, "the address of the data is NULL");
-    *block = pool_find(&memory->pool, span->low, 1);
+    *block = memory_block_at(memory, span->low, 1);
     return !*block || span->high - (uintptr_t)(*block)->data <= (*block)->size ||
            error_set(error, STATUS_OUT_OF_RANGE,
                      "a range goes past the end of its block of %zu bytes", (*block)->size);

@@ -6,7 +6,7 @@
  * shares only with blocks of about its own size. */
 #pragma once
 
-#include "client/lib/memory/pages.h"
+#include "client/lib/memory/pins.h"
 #include "client/lib/tensord.h"
 #include "common/ordered.h"
 
@@ -54,6 +54,9 @@ struct region {
     tensord_error *refusal; /* not NULL: a limit refused it, so it was never filled */
     size_t least_extent;    /* of a block in it; 0 in a region for small blocks */
     enum region_place place;
+    bool is_for_gpu; /* it is in the pool whose regions are pinned when a GPU first uses them */
+    struct pin pin;
+    struct gpu *gpu; /* not NULL: `pages` are addresses in it, and `fd` is their dma-buf */
     bool owns_mapping;
     bool is_retired;
     bool is_idle;

@@ -198,8 +198,9 @@ static struct tensord_range rest_of_piece(const struct range_cursor *cursor)
 {
     const struct tensord_range *range = cursor->range;
     uint64_t inside = cursor->passed % range->length;
-    return (struct tensord_range){range_piece(range, cursor->passed / range->length) + inside,
-                                  .length = range->length - inside, .count = 1};
+    return (struct tensord_range){range->base,
+                                  range_offset(range, cursor->passed / range->length) + inside,
+                                  range->length - inside, .count = 1};
 }
 
 struct tensord_range range_cursor_take(struct range_cursor *cursor, uint64_t limit)
@@ -228,8 +229,8 @@ static bool walk_together(struct range_cursor *first, struct range_cursor *secon
         struct tensord_range other = rest_of_piece(second);
         uint64_t size = MIN(bytes, MIN(one.length, other.length));
         if (copies)
-            memcpy(one.base, other.base, size);
-        else if (memcmp(one.base, other.base, size) != 0)
+            memcpy(range_piece(&one, 0), range_piece(&other, 0), size);
+        else if (memcmp(range_piece(&one, 0), range_piece(&other, 0), size) != 0)
             return false;
         pass(first, size);
         pass(second, size);

@@ -22,10 +22,14 @@ bool ranges_check_apart(const struct tensord_range *ranges, size_t count, struct
 
 /* The rest take ranges with true counts. */
 
+static inline uint64_t range_offset(const struct tensord_range *range, uint64_t number)
+{
+    return range->offset + range->stride * (range->indexes ? range->indexes[number] : number);
+}
+
 static inline uint8_t *range_piece(const struct tensord_range *range, uint64_t number)
 {
-    return (uint8_t *)range->base + range->offset +
-           range->stride * (range->indexes ? range->indexes[number] : number);
+    return (uint8_t *)range->base + range_offset(range, number);
 }
 
 /* A place in the bytes of a list, which has no empty range. Start it at the first range. */

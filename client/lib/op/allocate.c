@@ -39,6 +39,12 @@ static bool ask_daemon(tensord_client *client, struct region *region, bool *othe
     return client_is_open(client, error);
 }
 
+bool allocate_ask_daemon(tensord_client *client, struct region *region, struct error *error)
+{
+    bool others_may_yield;
+    return ask_daemon(client, region, &others_may_yield, error);
+}
+
 /* A new region, which may have been refused. The caller drops the reference to its whole. */
 static struct region *propose(tensord_client *client, size_t size, bool *others_may_yield,
                               struct error *error)
@@ -53,31 +59,37 @@ static struct region *propose(tensord_client *client, size_t size, bool *others_
     return NULL;
 }
 
+struct room_wait {
+    struct wait wait;
+    struct pool *pool;
+};
+
 static bool has_room(const tensord_client *client, const struct wait *wait)
 {
     return client->state != CLIENT_OPEN ||
-           pool_has_room((struct pool *)&client->memory.pool, wait->amount);
+           pool_has_room(CONTAINER_OF(wait, struct room_wait, wait)->pool, wait->amount);
 }
 
-static bool wait_for_room(tensord_client *client, uint64_t size, int64_t timeout)
+static bool wait_for_room(tensord_client *client, uint64_t size, bool for_gpu, int64_t timeout)
 {
-    struct wait wait = {.is_over = has_room, .amount = size, .skips_tasks = true};
-    return client_wait(client, &wait, timeout) == TENSORD_READY;
+    struct room_wait room = {{.is_over = has_room, .amount = size, .skips_tasks = true},
+                             memory_pool(&client->memory, for_gpu)};
+    return client_wait(client, &room.wait, timeout) == TENSORD_READY;
 }
 
 /* In a loop of publishing and receiving, the last snapshot's release is only a moment away. */
-static void wait_for_release(tensord_client *client, uint64_t size)
+static void wait_for_release(tensord_client *client, uint64_t size, bool for_gpu)
 {
     if (size < BLOCK_LARGE_BYTES || client->snapshot_bytes < size || !client->expects_releases)
         return;
     connection_probe(&client->connection);
-    if (!wait_for_room(client, size, (int64_t)(size / MIB) * RELEASE_WAIT_PER_MIB))
+    if (!wait_for_room(client, size, for_gpu, (int64_t)(size / MIB) * RELEASE_WAIT_PER_MIB))
         client->expects_releases = false;
 }
 
 /* Tries again while memory may come free: this client's idle regions, and then those of others. */
-static struct region *insist(tensord_client *client, uint64_t size, struct region *region,
-                             bool others_may_yield, struct error *error)
+static struct region *insist(tensord_client *client, uint64_t size, bool for_gpu,
+                             struct region *region, bool others_may_yield, struct error *error)
 {
     size_t exact = roundup(pool_extent(size), pages_page_size());
     for (int64_t pause = TRIM_PAUSE_FIRST; region && region->refusal; pause *= 2) {
@@ -86,7 +98,7 @@ static struct region *insist(tensord_client *client, uint64_t size, struct regio
             pause > TRIM_PAUSE_LAST)
             break;
         if (!can_save)
-            wait_for_room(client, size, pause);
+            wait_for_room(client, size, for_gpu, pause);
         block_unref(&region->whole);
         memory_trim(&client->memory);
         region = propose(client, exact, &others_may_yield, error);
@@ -103,18 +115,20 @@ static bool fill(tensord_client *client, struct region *region, struct error *er
 }
 
 static tensord_block *take_from_new_region(tensord_client *client, uint64_t size,
-                                           enum block_purpose purpose, struct error *error)
+                                           enum block_purpose purpose, bool for_gpu,
+                                           struct error *error)
 {
     bool others_may_yield;
     struct region *region =
-        propose(client, pool_region_size(&client->memory.pool, size), &others_may_yield, error);
+        propose(client, pool_region_size(memory_pool(&client->memory, for_gpu), size),
+                &others_may_yield, error);
     if (purpose != BLOCK_FOR_GUESS)
-        region = insist(client, size, region, others_may_yield, error);
+        region = insist(client, size, for_gpu, region, others_may_yield, error);
     if (!region)
         return NULL;
-    tensord_block *block = region->refusal ? memory_take(&client->memory, size) : NULL;
+    tensord_block *block = region->refusal ? memory_take(&client->memory, size, for_gpu) : NULL;
     if (!block && (region->refusal ? purpose == BLOCK_FOR_REQUEST : fill(client, region, error)))
-        block = memory_add(region, size, error);
+        block = memory_add(region, size, for_gpu, error);
     block_unref(&region->whole);
     return block;
 }
@@ -122,10 +136,13 @@ static tensord_block *take_from_new_region(tensord_client *client, uint64_t size
 tensord_block *allocate_block(tensord_client *client, uint64_t size, enum block_purpose purpose,
                               struct error *error)
 {
+    bool for_gpu = purpose & BLOCK_FOR_GPU;
+    purpose &= ~BLOCK_FOR_GPU;
     /* After a close, free space may be a snapshot that the daemon still serves. */
     if (!client_is_open(client, error))
         return NULL;
-    tensord_block *block = size <= INT64_MAX / 2 ? memory_take(&client->memory, size) : NULL;
+    tensord_block *block =
+        size <= INT64_MAX / 2 ? memory_take(&client->memory, size, for_gpu) : NULL;
     if (block)
         return block;
     if (size > pages_physical_bytes()) {
@@ -135,18 +152,21 @@ tensord_block *allocate_block(tensord_client *client, uint64_t size, enum block_
     }
     connection_read(&client->connection); /* releases may be waiting there */
     if (purpose != BLOCK_FOR_GUESS)
-        wait_for_release(client, size);
+        wait_for_release(client, size, for_gpu);
     if (!client_is_open(client, error))
         return NULL;
-    block = memory_take(&client->memory, size);
-    return block ? block : take_from_new_region(client, size, purpose, error);
+    block = memory_take(&client->memory, size, for_gpu);
+    return block ? block : take_from_new_region(client, size, purpose, for_gpu, error);
 }
 
 bool allocate_stage(tensord_op *op, struct error *error)
 {
     struct layout *layout = &op->layout;
-    return !layout->stage_bytes || (layout->stage = allocate_block(op->client, layout->stage_bytes,
-                                                                   BLOCK_FOR_REQUEST, error));
+    /* The daemon would never hear of the stage of an unexported loan, nor so of its refusal. */
+    enum block_purpose purpose = (layout->leaves_gpu ? BLOCK_FOR_CALLER : BLOCK_FOR_REQUEST) |
+                                 (layout->stages_gpu ? BLOCK_FOR_GPU : 0);
+    return !layout->stage_bytes ||
+           (layout->stage = allocate_block(op->client, layout->stage_bytes, purpose, error));
 }
 
 static tensord_status allocate_for_caller(tensord_client *client, size_t size, bool is_private,
@@ -156,7 +176,8 @@ static tensord_status allocate_for_caller(tensord_client *client, size_t size, b
     *block = NULL;
     if (!client_enter(client, &error))
         return api_fail(&error, error_out);
-    *block = allocate_block(client, size, BLOCK_FOR_CALLER, &error);
+    *block =
+        allocate_block(client, size, BLOCK_FOR_CALLER | (is_private ? BLOCK_FOR_GPU : 0), &error);
     if (*block)
         (*block)->is_private = is_private;
     client_leave(client);
@@ -212,7 +233,7 @@ static bool accept_memfd(tensord_client *client, struct region *region, struct e
         if ((!others_may_yield && !client->memory.idle_bytes) || pause > TRIM_PAUSE_LAST)
             return false;
         if (!client->memory.idle_bytes)
-            wait_for_room(client, region->pages.size, pause);
+            wait_for_room(client, region->pages.size, false, pause);
         memory_trim(&client->memory);
         tensord_error_free(region->refusal);
         region->refusal = NULL;

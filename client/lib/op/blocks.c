@@ -1,5 +1,5 @@
 /* What callers ask of blocks. */
-#include "client/lib/op/client.h"
+#include "client/lib/op/exports.h"
 
 static tensord_client *client_of(const tensord_block *block)
 {
@@ -41,7 +41,7 @@ bool tensord_is_shared(tensord_client *client, const void *data, size_t size)
 {
     if (!client_lock(client))
         return false;
-    bool is_shared = pool_find(&client->memory.pool, (uintptr_t)data, size);
+    bool is_shared = memory_block_at(&client->memory, (uintptr_t)data, size);
     client_leave(client);
     return is_shared;
 }
@@ -61,6 +61,10 @@ void tensord_trim(tensord_client *client)
     if (!client_lock(client))
         return;
     connection_read(&client->connection);
+    exports_forget(client);
     memory_trim(&client->memory);
+    client_unlock(client);
+    unpinner_wait(&client->memory.unpinner);
+    client_relock(client);
     client_leave(client);
 }

@@ -111,7 +111,7 @@ tensord_op *op_spawn(tensord_op *flow, const struct op_type *type, const void *o
 {
     struct tensord_key_options common;
     memcpy(&common, options, sizeof(common));
-    tensord_op *op = check(type, common.flags & ~OP_DIES_WITH_CLIENT, key, error)
+    tensord_op *op = check(type, common.flags & ~(OP_DIES_WITH_CLIENT | OP_INTO_GPU), key, error)
                          ? op_new(flow->client, type, key, error)
                          : NULL;
     if (!op)

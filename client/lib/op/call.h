@@ -19,6 +19,9 @@ tensord_status op_call(tensord_client *client, const struct op_type *type,
 /* Only for a flow's own publishes: see Publish.dies_with_client. */
 #define OP_DIES_WITH_CLIENT (UINT64_C(1) << 62)
 
+/* Only for a flow's own receives: adapters write its GPU memory in place. */
+#define OP_INTO_GPU (UINT64_C(1) << 61)
+
 /* Starts a child, which has its flow's call site. It needs the lock, and may let go of it. */
 tensord_op *op_spawn(tensord_op *flow, const struct op_type *type, const void *options,
                      const struct op_key *key, struct error *error);

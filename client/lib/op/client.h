@@ -60,6 +60,11 @@ struct tensord_client {
     struct ordered_set producers; /* see tensor/push.c */
     struct ordered_set snapshots; /* see tensor/delta_publish.h */
 
+    TAILQ_HEAD(export_list, gpu_export) exports; /* see op/exports.h */
+    size_t export_count;
+    bool is_proving; /* see op/proof.h */
+    size_t gpu_loans;
+
     struct connection connection;
     struct memory memory;
     struct sites sites;

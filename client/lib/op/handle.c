@@ -114,6 +114,10 @@ void tensord_op_free(tensord_op *op)
     request_give_up(op, op->type->is_receive || op_is_flow(op) ? "gave up" : "gave up its promise");
     op_wait_until_idle(op); /* another thread may be copying into the caller's memory */
     wind_down(op);
+    /* No allocator of ours would keep GPU memory from reuse meanwhile. */
+    if (op->exposes_gpu)
+        client_wait(client, &(struct wait){.is_over = wait_op_has_ended, .op = op},
+                    TENSORD_FOREVER);
     op_unref(op);
     client_leave(client);
 }

@@ -1,6 +1,6 @@
 #include "client/lib/op/op.h"
 
-#include "client/lib/op/client.h"
+#include "client/lib/op/fence.h"
 
 #include <stdlib.h>
 
@@ -26,6 +26,16 @@ tensord_op *op_ref(tensord_op *op)
     return op;
 }
 
+static void end_loan(tensord_op *op)
+{
+    tensord_op *loan = op->loan;
+    if (!loan)
+        return;
+    op->loan = loan->lender = NULL;
+    op_clear_timer(loan);
+    op_unref(loan);
+}
+
 void op_unref(tensord_op *op)
 {
     if (!op || --op->references)
@@ -35,6 +45,11 @@ void op_unref(tensord_op *op)
         op->type->free_details(op);
     layout_release(&op->layout);
     block_unref(op->block);
+    if (op->fence || op->slowdown) {
+        end_loan(op);
+        fence_unref(op->fence);
+        free(op->slowdown);
+    }
     tensord_error_free(op->error);
     free(op->reference);
     free(op->result_bytes);
@@ -96,6 +111,8 @@ void op_end_in(tensord_op *op, enum op_state state, tensord_error *error)
     AUDIT(!op_has_ended(op));
     op_clear_timer(op);
     op->error = error;
+    if (!op->result.warning)
+        op->result.warning = op->slowdown;
     op_move(op_ref(op), state);
     tell(op, TENSORD_EVENT_DONE);
     op_unref(op);
@@ -117,6 +134,9 @@ void op_fail(tensord_op *op, const struct error *error)
 void op_release(tensord_op *op, tensord_release reason)
 {
     tensord_client *client = op->client;
+    if ((op->late_release = op->is_being_read ? reason : TENSORD_NOT_RELEASED))
+        return;
+    end_loan(op);
     if (!(op->flags & TENSORD_LEND)) {
         client->snapshot_bytes -= op->layout.bytes;
         client->expects_releases |= reason == TENSORD_RELEASE_READ;

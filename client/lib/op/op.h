@@ -54,6 +54,7 @@ struct op_type {
     /* A request's events, which keep the lock. NULL for on_done means request_conclude. */
     void (*on_done)(tensord_op *op, const Pb__Done *done);
     void (*on_need_buffer)(tensord_op *op, const Pb__NeedBuffer *need);
+    void (*on_fetch)(tensord_op *loan, const Pb__Fetch *fetch); /* for the loan of a publish */
 
     /* For a publish that may hold its request back. `submit` stands in for request_send, and
      * `on_cancel` hears of a cancel. All three keep the lock. */
@@ -87,6 +88,16 @@ struct tensord_op {
     struct ordered_node node; /* its epoch and id, in client->ops from ASKED until DONE */
     struct layout layout;
     bool exposes_memory; /* the request lets the daemon write to the caller's blocks */
+
+    /* With TENSORD_GPU. The next three are the root's, for its children too. */
+    tensord_fence *fence;
+    bool exposes_gpu;      /* an adapter may write the caller's GPU memory */
+    uint64_t window_bytes; /* see flow/gpu_read.c */
+    char *slowdown;        /* for the result's warning */
+    tensord_op *loan;      /* of a publish that lends GPU memory: see tensor/gpu_loan.h */
+    tensord_op *lender;    /* of that loan, until the release */
+    bool is_being_read;    /* by the loan, so that a release has to wait */
+    tensord_release late_release;
 
     tensord_op *parent;
     TAILQ_HEAD(, tensord_op) children;

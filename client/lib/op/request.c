@@ -57,6 +57,9 @@ tensord_op *request_attach(struct region *region, struct error *error)
     tensord_op *op = op_new(client, &type, &(struct op_key){0}, error);
     Pb__Attach attach = PB__ATTACH__INIT;
     attach.region = region->number;
+    attach.kind = region->gpu != NULL;
+    attach.gpu =
+        bytes_to_proto(bytes_of_string(region->gpu ? region->gpu->device.pci_address : NULL));
     Pb__Request request = REQUEST(ATTACH, .attach = &attach);
     if (!op || !request_queue(op, &request, region->fd, error)) {
         op_unref(op);
@@ -69,7 +72,7 @@ tensord_op *request_attach(struct region *region, struct error *error)
 
 bool request_announce(const struct layout *layout, struct error *error)
 {
-    for (size_t i = 0; i < layout->count; i++) {
+    for (size_t i = 0; layout_is_reachable(layout) && i < layout->count; i++) {
         struct region *region = layout_region(layout, i);
         /* A refused region was never filled, so it must stay refused. */
         if (region->refusal || connection_is(region->whole.memory->connection, region->epoch))
@@ -223,6 +226,8 @@ void request_on_event(struct connection *connection, const Pb__Event *event)
     else if (event->kind_case == PB__EVENT__KIND_NEED_BUFFER && op->state == OP_ASKED &&
              op->type->on_need_buffer)
         op->type->on_need_buffer(op, event->need_buffer);
+    else if (event->kind_case == PB__EVENT__KIND_FETCH && op->loan)
+        op->loan->type->on_fetch(op->loan, event->fetch);
     else if (event->kind_case == PB__EVENT__KIND_RELEASED && op->state == OP_STANDING &&
              op->hold == HOLD_UNTIL_RELEASE)
         op_release(op, release_of(event->released->reason));
@@ -243,7 +248,8 @@ static void describe_loss(const struct connection *connection, enum connection_l
 
 static void lose_request(tensord_op *op, enum connection_loss loss, const struct error *error)
 {
-    bool may_touch_memory = loss == LOSS_SOCKET && op->layout.count;
+    bool has_memory = op->layout.count && layout_is_reachable(&op->layout);
+    bool may_touch_memory = loss == LOSS_SOCKET && has_memory;
     if (op->state == OP_WORKING)
         return;
     /* Only the caller's own blocks keep it from failing at once. Nobody else sees a stage, so that
@@ -257,7 +263,7 @@ static void lose_request(tensord_op *op, enum connection_loss loss, const struct
     for (size_t i = 0; loss == LOSS_DISCONNECTED && i < op->layout.count; i++)
         memory_retire(layout_region(&op->layout, i));
     if (op->hold == HOLD_UNTIL_RELEASE) {
-        bool may_be_read = op->layout.count && loss != LOSS_GONE;
+        bool may_be_read = has_memory && loss != LOSS_GONE;
         op_release(op, may_be_read ? TENSORD_RELEASE_UNKNOWN : TENSORD_RELEASE_STOPPED);
     } else {
         layout_release(&op->layout);

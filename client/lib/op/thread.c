@@ -14,6 +14,7 @@ struct progress_thread {
     pthread_t id;
     struct tensord_thread_options options;
     struct byte_queue hints; /* each terminated */
+    bool is_unasked;         /* the library has started it for itself */
     bool is_napping;
     bool has_ended;
     bool is_joined;
@@ -24,10 +25,10 @@ static bool has_events(const tensord_client *client)
     return client->thread->options.on_events && !TAILQ_EMPTY(&client->events);
 }
 
-/* Whether a callback will be due that no caller would wait for. */
+/* Whether a callback or a fetch will be due that no caller would wait for. */
 static bool must_listen(const tensord_client *client)
 {
-    return client->thread->options.on_events && client->notifying;
+    return (client->thread->options.on_events && client->notifying) || client->gpu_loans;
 }
 
 static bool is_needed(const tensord_client *client, const struct wait *wait)
@@ -96,6 +97,11 @@ static void *run(void *argument)
 static bool start(tensord_client *client, const struct tensord_thread_options *options,
                   struct error *error)
 {
+    if (client->thread && client->thread->is_unasked) {
+        client->thread->options = *options;
+        client->thread->is_unasked = false;
+        return true;
+    }
     if (client->thread)
         return error_set(error, STATUS_ALREADY_EXISTS, "the client has a progress thread already");
     struct progress_thread *thread = calloc(1, sizeof(*thread));
@@ -110,6 +116,16 @@ static bool start(tensord_client *client, const struct tensord_thread_options *o
     pthread_setname_np(thread->id, "tensord");
     client->thread = thread;
     client->users++;
+    return true;
+}
+
+bool thread_ensure(tensord_client *client, struct error *error)
+{
+    if (client->thread)
+        return true;
+    if (!start(client, &(struct tensord_thread_options){0}, error))
+        return false;
+    client->thread->is_unasked = true;
     return true;
 }
 

@@ -3,6 +3,10 @@
 
 #include "client/lib/op/client.h"
 
+/* Gives the client a thread if it has none, which a later tensord_start_thread takes over. It needs
+ * the client's lock. */
+bool thread_ensure(tensord_client *client, struct error *error);
+
 /* Keeps a copy for `on_hint`, if there is one. It needs the client's lock. */
 void thread_add_hint(tensord_client *client, struct bytes text);
 

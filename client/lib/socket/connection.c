@@ -126,6 +126,7 @@ static bool accept_welcome(struct connection *connection, const Pb__Event *event
         return error_set(error, STATUS_RESOURCE_EXHAUSTED, "this process has too many open files");
     struct tensord_daemon_info *daemon = &connection->daemon;
     connection->features = welcome->features;
+    connection->gpu_direct = welcome->gpu_direct;
     connection->default_timeout =
         welcome->timeout_ns ? (int64_t)MIN(welcome->timeout_ns, DURATION_MAX) : RELEASED_TIMEOUT;
     connection->grace =
@@ -164,7 +165,7 @@ static bool greet(struct connection *connection, int64_t timeout, struct error *
     Pb__Greeting greeting = PB__GREETING__INIT;
     greeting.version = PROTOCOL_VERSION;
     greeting.process = bytes_to_proto(bytes_of_string(connection->process));
-    greeting.features = LOCAL_FEATURE_TRIM | LOCAL_FEATURE_INSIGHT;
+    greeting.features = LOCAL_FEATURE_TRIM | LOCAL_FEATURE_INSIGHT | LOCAL_FEATURE_GPU;
     greeting.pid = (uint32_t)getpid();
     greeting.has_pidfd = pidfd >= 0;
     Pb__Request request = REQUEST(GREETING, .greeting = &greeting, .id = ++connection->last_id);

@@ -68,6 +68,7 @@ struct connection {
     uint64_t features;
     int64_t default_timeout;
     int64_t grace;
+    Pb__Welcome__GpuDirect gpu_direct;
 };
 
 /* Does not connect yet. Release it whether this succeeds or not. */

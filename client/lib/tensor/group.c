@@ -58,7 +58,7 @@ static bool fetch_manifest(tensord_op *op, struct error *error)
         receive.timeout_ns =
             api_duration(MAX(reading->deadline - monotonic_now(), FETCH_TIME_LEAST));
     reading->is_fetching_manifest = true;
-    tensord_block *block = memory_take(&op->client->memory, head.length);
+    tensord_block *block = memory_take(&op->client->memory, head.length, false);
     return (!block || reading_use_block(op, block, error)) &&
            reading_send_selection(op, &receive, &head, 1, error);
 }

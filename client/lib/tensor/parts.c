@@ -1,6 +1,7 @@
 #include "client/lib/tensor/parts.h"
 
 #include "client/lib/base/hash.h"
+#include "client/lib/op/staging.h"
 #include "client/lib/tensor/slice.h"
 
 #include <inttypes.h>
@@ -34,13 +35,11 @@ void parts_free(struct parts *parts)
     free(parts);
 }
 
-struct parts *parts_of_payload(tensord_client *client, const struct manifest *manifest,
-                               struct error *error)
+struct parts *parts_of_payload(tensord_op *op, const struct manifest *manifest, struct error *error)
 {
     struct parts *parts = parts_new(error);
     if (!parts || !parts_reserve(parts, manifest->count, error) ||
-        !(parts->block =
-              allocate_block(client, manifest->payload_size, BLOCK_FOR_REQUEST, error))) {
+        !(parts->block = allocate_for(op, manifest->payload_size, BLOCK_FOR_REQUEST, error))) {
         parts_free(parts);
         return NULL;
     }
@@ -293,32 +292,38 @@ size_t part_target(const struct part *part, const struct tensord_range **ranges)
     return is_direct(part) ? part->range_count : part->space.count;
 }
 
-static bool copy_and_compare(const struct parts *parts, struct error *error)
+static bool finish_part(const struct part *part, tensord_op *op, struct error *error)
 {
-    /* A twin comes before the parts that name it, so it is in place by their turn. */
-    for (const struct part *part = parts->items; part < parts->items + parts->count; part++) {
-        struct range_cursor own = {part->ranges, 0};
-        struct range_cursor other = {part->route == ROUTE_COPY ? part->twin->ranges : &part->space,
-                                     0};
-        if (part->route == ROUTE_COPY || part->route == ROUTE_SCATTER)
-            range_cursor_copy(&own, &other, part->tensor.bytes);
-        else if (part->route == ROUTE_COMPARE &&
-                 !range_cursor_equal(&own, &other, part->tensor.bytes))
-            return error_set(error, STATUS_INVALID_ARGUMENT,
-                             "\"%s\" and \"%s\" are tied to one destination, but they differ",
-                             part->twin->tensor.name, part->tensor.name);
-    }
-    return true;
+    struct range_cursor own = {part->ranges, 0};
+    struct range_cursor other = {part->route == ROUTE_COPY ? part->twin->ranges : &part->space, 0};
+    uint64_t bytes = part->tensor.bytes;
+    bool are_equal = true;
+    if (part->route != ROUTE_COMPARE && op->fence)
+        return staging_copy(op, &own, &other, bytes, error);
+    if (part->route != ROUTE_COMPARE)
+        range_cursor_copy(&own, &other, bytes);
+    else if (!op->fence)
+        are_equal = range_cursor_equal(&own, &other, bytes);
+    else if (!staging_compare(op, &own, &other, bytes, &are_equal, error))
+        return false;
+    return are_equal || error_set(error, STATUS_INVALID_ARGUMENT,
+                                  "\"%s\" and \"%s\" are tied to one destination, but they differ",
+                                  part->twin->tensor.name, part->tensor.name);
 }
 
-bool parts_finish(const struct parts *parts, tensord_client *client, struct error *error)
+bool parts_finish(const struct parts *parts, tensord_op *op, struct error *error)
 {
-    bool is_slow = parts->bytes_to_finish > CLIENT_BRIEF_COPY;
+    /* Staging lets go of the lock by itself. */
+    bool is_slow = parts->bytes_to_finish > CLIENT_BRIEF_COPY && !op->fence;
+    bool ok = true;
     if (is_slow)
-        client_unlock(client);
-    bool ok = !parts->bytes_to_finish || copy_and_compare(parts, error);
+        client_unlock(op->client);
+    /* A twin comes before the parts that name it, so it is in place by their turn. */
+    for (size_t i = 0; ok && parts->bytes_to_finish && i < parts->count; i++)
+        if (uses_scratch(&parts->items[i]) || parts->items[i].route == ROUTE_COPY)
+            ok = finish_part(&parts->items[i], op, error);
     if (is_slow)
-        client_relock(client);
+        client_relock(op->client);
     return ok;
 }
 

@@ -58,7 +58,7 @@ void parts_free(struct parts *parts); /* accepts NULL */
 
 /* Every tensor of a group, where it lies in a new block for the whole payload. This and parts_route
  * may let go of the lock. */
-struct parts *parts_of_payload(tensord_client *client, const struct manifest *manifest,
+struct parts *parts_of_payload(tensord_op *op, const struct manifest *manifest,
                                struct error *error);
 
 void identity_add(struct identity *identity, const void *data, size_t size);
@@ -73,6 +73,12 @@ bool part_is_in_pieces(const struct part *part);
 /* Numbers the parts' offsets as if they were packed, so that tied ones share one. */
 bool parts_pack_offsets(struct parts *parts, struct error *error);
 
+/* For parts_route. Refused memory must not be touched, and a GPU read would not notice in time. */
+static inline enum block_purpose purpose_of_parts(const tensord_op *op)
+{
+    return op->fence ? BLOCK_FOR_CALLER | BLOCK_FOR_GPU : purpose_for(op, BLOCK_FOR_REQUEST);
+}
+
 /* Chooses each route, refuses destinations that overlap, and makes the blocks. */
 bool parts_route(struct parts *parts, tensord_client *client, enum block_purpose purpose,
                  struct error *error);
@@ -80,8 +86,9 @@ bool parts_route(struct parts *parts, tensord_client *client, enum block_purpose
 /* Where the transfer puts a part, and in how many ranges: 0 if it does not move. */
 size_t part_target(const struct part *part, const struct tensord_range **ranges);
 
-/* Once the bytes have come: copies and compares. It may let go of the lock. */
-bool parts_finish(const struct parts *parts, tensord_client *client, struct error *error);
+/* Once the bytes have come, and any fence has passed: copies and compares. It may let go of the
+ * lock. */
+bool parts_finish(const struct parts *parts, tensord_op *op, struct error *error);
 
 /* Makes the parts and their block the result of `op`. */
 void parts_hand_over(struct parts *parts, tensord_op *op);

@@ -1,8 +1,10 @@
 #include "client/lib/tensor/publish.h"
 
 #include "client/lib/op/call.h"
+#include "client/lib/op/fence.h"
 #include "client/lib/op/watch.h"
 #include "client/lib/tensor/delta_publish.h"
+#include "client/lib/tensor/gpu_loan.h"
 #include "client/lib/tensor/item.h"
 #include "client/lib/tensor/manifest.h"
 #include "client/lib/tensor/member.h"
@@ -38,7 +40,8 @@ static bool check(const struct tensord_publish_options *options, struct error *e
 static bool start(tensord_op *op, const void *argument, struct error *error)
 {
     const struct tensord_publish_options *options = argument;
-    if (!check(options, error) || (options->shard_ranks && !watch_require(op, "shards", error)))
+    if (!check(options, error) || (options->shard_ranks && !watch_require(op, "shards", error)) ||
+        !fence_attach(op, options->stream, options->fence, error))
         return false;
     if (op->flags & TENSORD_GROUP)
         return publish_group(op, options, error);
@@ -88,6 +91,8 @@ static void on_done(tensord_op *op, const Pb__Done *done)
     op->key.boot = op->client->connection.daemon.boot;
     op->key.publication = done->publication;
     request_conclude(op, done);
+    if (op->loan)
+        gpu_loan_wake(op->loan);
 }
 
 static void on_release(tensord_op *op)
@@ -99,7 +104,7 @@ static void on_release(tensord_op *op)
 const struct op_type publish_type = {
     .name = "publish",
     .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_KEEP | TENSORD_DEAD |
-             TENSORD_GROUP | TENSORD_DELTA,
+             TENSORD_GROUP | TENSORD_DELTA | TENSORD_GPU,
     .is_awaited_by_close = true,
     .start = start,
     .on_done = on_done,

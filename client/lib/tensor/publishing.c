@@ -3,7 +3,10 @@
 #include "client/lib/base/hash.h"
 #include "client/lib/op/allocate.h"
 #include "client/lib/op/call.h"
+#include "client/lib/op/fence.h"
+#include "client/lib/op/staging.h"
 #include "client/lib/tensor/delta_publish.h"
+#include "client/lib/tensor/gpu_loan.h"
 #include "common/proto_convert.h"
 
 bool publish_place(tensord_op *op, const struct tensord_item *item, uint64_t bytes,
@@ -11,9 +14,14 @@ bool publish_place(tensord_op *op, const struct tensord_item *item, uint64_t byt
 {
     bool is_copied = item->copy || !(op->flags & (TENSORD_LEND | TENSORD_HAND_OVER));
     uint64_t before = op->layout.bytes;
+    enum placement placement =
+        (is_copied ? PLACE_STAGED : PLACE_SHARED) | (op->fence ? PLACE_MAY_BE_GPU : 0);
     if (!layout_add(&op->layout, &op->client->memory, item->data, bytes, item->ranges,
-                    item->range_count, is_copied ? PLACE_STAGED : PLACE_SHARED, error))
+                    item->range_count, placement, error))
         return false;
+    if (op->layout.leaves_gpu && !(op->flags & TENSORD_LEND))
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "GPU memory cannot be handed over: lend it, or publish a copy");
     return layout_check_size(op->layout.bytes - before, bytes, error);
 }
 
@@ -21,6 +29,8 @@ bool publish_place(tensord_op *op, const struct tensord_item *item, uint64_t byt
 static bool take_snapshot(tensord_op *op, const struct publish_content *content,
                           Pb__Publish *publish, struct snapshot **base, struct error *error)
 {
+    if (!staging_take_snapshot(op, &op->layout, op->fence, error))
+        return false;
     if (op->flags & TENSORD_DELTA && op->client->connection.features & LOCAL_FEATURE_ANNEX &&
         !(*base = snapshot_take(op, content->tensors, content->count, error)))
         return false;
@@ -30,19 +40,19 @@ static bool take_snapshot(tensord_op *op, const struct publish_content *content,
         client_unlock(op->client);
     if (!*base)
         layout_copy_in(&op->layout);
-    if (publish->has_checksum)
+    if (publish->has_checksum && !op->layout.leaves_gpu)
         publish->checksum = layout_checksum(&op->layout);
     if (is_slow)
         client_relock(op->client);
     publish->annex_bytes = *base ? snapshot_add_annex(*base) : 0;
-    return true;
+    return !op->layout.leaves_gpu || gpu_loan_begin(op, publish, error);
 }
 
 bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
                   const struct publish_content *content, struct error *error)
 {
     int64_t start = op->layout.stage_bytes ? monotonic_now() : 0;
-    if (!allocate_stage(op, error))
+    if ((op->fence && !fence_cover(op->fence, &op->layout, error)) || !allocate_stage(op, error))
         return false;
     Pb__Meta meta_message = meta_to_proto(content->meta);
     Pb__Publish publish = PB__PUBLISH__INIT;
@@ -72,7 +82,8 @@ bool publish_send(tensord_op *op, const struct tensord_publish_options *options,
     struct arena arena;
     arena_init(&arena, SIZE_MAX);
     Pb__Request request = REQUEST(PUBLISH, .publish = &publish);
-    bool ok = layout_to_proto(&op->layout, &arena, &publish.ranges, &publish.n_ranges, error) &&
+    bool ok = (!layout_is_reachable(&op->layout) ||
+               layout_to_proto(&op->layout, &arena, &publish.ranges, &publish.n_ranges, error)) &&
               (op->type->submit ? op->type->submit : request_send)(op, &request, error);
     arena_release(&arena);
     if (ok && base)

@@ -188,7 +188,8 @@ tensord_status tensord_push_at(const char *file, int line, const char *function,
 {
     static const struct op_type type = {
         .name = "push",
-        .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_DEAD | TENSORD_GROUP,
+        .flags = TENSORD_CHECKSUM | TENSORD_LEND | TENSORD_HAND_OVER | TENSORD_DEAD |
+                 TENSORD_GROUP | TENSORD_GPU,
         .details_size = sizeof(struct push),
         .is_awaited_by_close = true,
         .start = start,

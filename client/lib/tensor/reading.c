@@ -65,8 +65,7 @@ bool reading_send_selection(tensord_op *op, Pb__Receive *receive,
     bool ok = selection_to_proto(selection, count, &arena, &receive->selection,
                                  &receive->n_selection, &bytes, error);
     if (ok && bytes && reading_of(op)->is_new)
-        ok = reading_use_block(op, allocate_block(op->client, bytes, BLOCK_FOR_REQUEST, error),
-                               error);
+        ok = reading_use_block(op, allocate_for(op, bytes, BLOCK_FOR_REQUEST, error), error);
     ok = ok && reading_send(op, receive, error);
     arena_release(&arena);
     return ok;
@@ -96,8 +95,7 @@ static void offer_buffer(tensord_op *op)
     struct error error;
     if (!wants_offer(op))
         return;
-    tensord_block *block =
-        allocate_block(op->client, reading_of(op)->needed, BLOCK_FOR_REQUEST, &error);
+    tensord_block *block = allocate_for(op, reading_of(op)->needed, BLOCK_FOR_REQUEST, &error);
     if (!wants_offer(op)) {
         block_unref(block);
         return;
@@ -167,8 +165,7 @@ static bool is_in_oversized_block(const tensord_op *op)
 static tensord_block *move_to_smaller_block(tensord_op *op)
 {
     struct error ignored;
-    tensord_block *block =
-        allocate_block(op->client, op->result.received, BLOCK_FOR_GUESS, &ignored);
+    tensord_block *block = allocate_for(op, op->result.received, BLOCK_FOR_GUESS, &ignored);
     if (!block)
         return NULL;
     client_unlock(op->client);
@@ -209,7 +206,7 @@ static bool put_in_place(tensord_op *op, struct error *error)
     if (is_slow)
         client_relock(op->client);
     if (reading->parts) {
-        if (!parts_finish(reading->parts, op->client, error))
+        if (!parts_finish(reading->parts, op, error))
             return false;
         parts_hand_over(reading->parts, op);
     } else if (op->result.received && mode_moves_bytes(reading->mode)) {

@@ -13,7 +13,8 @@ struct reading {
     uint64_t needed;    /* by the last NeedBuffer */
     bool is_new;        /* the stage is the result */
     bool is_fetching_manifest;
-    void *data; /* the caller's destination, if it is in one piece */
+    bool wants_staging; /* it has failed only because no adapter can write its GPU memory */
+    void *data;         /* the caller's destination, if it is in one piece */
 
     struct tensord_tensor tensor;
     struct group_mark mark;

@@ -1,7 +1,8 @@
 #include "client/lib/tensor/receive.h"
 
 #include "client/lib/op/call.h"
-#include "client/lib/op/reference.h"
+#include "client/lib/op/direct.h"
+#include "client/lib/op/fence.h"
 #include "client/lib/tensor/cache.h"
 #include "client/lib/tensor/group.h"
 #include "client/lib/tensor/group_read.h"
@@ -20,17 +21,38 @@ static void guess_buffer(tensord_op *op, uint64_t bytes)
         if (!bytes || !memory_may_guess(&client->memory, bytes))
             return;
     }
-    if (reading_use_block(op, allocate_block(client, bytes, BLOCK_FOR_GUESS, &ignored), &ignored))
+    if (reading_use_block(op, allocate_for(op, bytes, BLOCK_FOR_GUESS, &ignored), &ignored))
         memory_set_guess(op->layout.stage, true);
 }
 
 static bool add_destination(tensord_op *op, const struct tensord_receive_options *options,
                             uint64_t room, struct error *error)
 {
+    struct layout *layout = &op->layout;
     return (!options->ranges || ranges_check_apart(options->ranges, options->range_count, error)) &&
-           layout_add(&op->layout, &op->client->memory, options->data, room, options->ranges,
-                      options->range_count, PLACE_DESTINATION, error) &&
+           layout_add(layout, &op->client->memory, options->data, room, options->ranges,
+                      options->range_count,
+                      PLACE_DESTINATION | (op->flags & OP_INTO_GPU ? PLACE_MAY_BE_GPU : 0),
+                      error) &&
+           direct_export(op, error) &&
+           (layout_is_reachable(layout) ||
+            error_set(error, STATUS_UNAVAILABLE, "the GPU memory can no longer be exported")) &&
            allocate_stage(op, error);
+}
+
+bool receive_expectation(const struct tensord_receive_options *options,
+                         struct tensor_meta *expected, uint64_t *room, struct error *error)
+{
+    struct tensord_item item = {
+        .dtype = options->dtype, .rank = options->rank, .dims = options->dims};
+    expected->bytes = 0;
+    if (options->data && !options->bytes && !options->dtype)
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a destination needs its size: set bytes, or dtype and dims");
+    if (options->dtype && !item_describe(&item, expected, error))
+        return false;
+    *room = options->bytes || options->selection ? options->bytes : expected->bytes;
+    return true;
 }
 
 static bool start_tensor(tensord_op *op, const struct tensord_receive_options *options,
@@ -39,23 +61,18 @@ static bool start_tensor(tensord_op *op, const struct tensord_receive_options *o
     bool has_destination = options->data || options->ranges;
     if (has_destination && !mode_moves_bytes(options->mode))
         return error_set(error, STATUS_INVALID_ARGUMENT, "only a read or a peek has a destination");
-    if (options->data && !options->bytes && !options->dtype)
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "a destination needs its size: set bytes, or dtype and dims");
 
-    struct tensor_meta expected = {0};
+    struct tensor_meta expected;
     Pb__Meta expected_message;
+    uint64_t room = 0;
+    if (!receive_expectation(options, &expected, &room, error))
+        return false;
     if (options->dtype) {
-        struct tensord_item item = {
-            .dtype = options->dtype, .rank = options->rank, .dims = options->dims};
-        if (!item_describe(&item, &expected, error))
-            return false;
         expected_message = meta_to_proto(&expected);
         receive->expected = &expected_message;
     }
 
     bool allocates = !has_destination && mode_moves_bytes(options->mode);
-    uint64_t room = options->bytes || options->selection ? options->bytes : expected.bytes;
     receive->can_allocate = allocates || (op->flags & TENSORD_MAY_ALLOCATE);
     reading_of(op)->data = options->data;
     reading_of(op)->is_new = allocates;
@@ -86,7 +103,8 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
     const struct tensord_receive_options *options = argument;
     if ((unsigned)options->mode > TENSORD_OPEN)
         return error_set(error, STATUS_INVALID_ARGUMENT, "there is no mode %d", (int)options->mode);
-    if (!receive_check_features(op, error))
+    if (!fence_check_flag(op, options->stream, options->fence, error) ||
+        !receive_check_features(op, error))
         return false;
     struct reading *reading = reading_of(op);
     reading->mode = options->mode;
@@ -148,6 +166,7 @@ static void on_done(tensord_op *op, const Pb__Done *done)
 {
     struct error error;
     if (done->code) {
+        reading_of(op)->wants_staging = done->wants_staging;
         request_conclude(op, done);
     } else if (!accept_done(op, done, &error)) {
         layout_release(&op->layout);
@@ -163,8 +182,7 @@ static void free_reading(tensord_op *op)
 
 const struct op_type receive_type = {
     .name = "receive",
-    .flags = RECEIVE_TRAVEL_FLAGS | TENSORD_NEWEST | TENSORD_NO_WAIT | TENSORD_CONFIRM_LATER |
-             TENSORD_MAY_ALLOCATE | TENSORD_CONFIRM_LAZILY,
+    .flags = RECEIVE_FLAGS,
     .details_size = sizeof(struct reading),
     .is_receive = true,
     .is_awaited_by_close = true,
@@ -178,28 +196,4 @@ bool receive_check_handle(bool holds_share, tensord_op **op, struct error *error
 {
     return op || !holds_share ||
            error_set(error, STATUS_INVALID_ARGUMENT, "a receive that holds its share needs `op`");
-}
-
-tensord_status tensord_receive_at(const char *file, int line, const char *function,
-                                  tensord_client *client,
-                                  const struct tensord_receive_options *given_options,
-                                  tensord_op **op, tensord_error **error_out)
-{
-    struct tensord_receive_options options;
-    struct tensord_reference reference;
-    struct error error;
-    if (!op_read_options(&options, sizeof(options), given_options, op, &error) ||
-        !receive_check_handle(options.mode == TENSORD_MAP || options.flags & TENSORD_CONFIRM_LATER,
-                              op, &error) ||
-        (options.reference && !reference_parse(options.reference, &reference, &error)) ||
-        (options.group && !group_check_readable(options.group, &error)))
-        return api_fail(&error, error_out);
-
-    struct op_key key = {options.peer, options.space, options.name, options.step, 0, 0};
-    if (options.group)
-        key = options.group->key;
-    else if (options.reference)
-        key = reference_key(&reference);
-    return op_run(client, &receive_type, (struct source_line){file, line, function}, &options, &key,
-                  op, error_out);
 }

@@ -1,0 +1,68 @@
+#include "client/lib/op/direct.h"
+
+#include "client/lib/op/exports.h"
+#include "client/lib/op/proof.h"
+#include "client/lib/op/staging.h"
+
+static bool export_segment(tensord_op *op, struct segment *segment, Pb__GpuNote__Reason *reason,
+                           struct error *why_not)
+{
+    struct gpu *gpu = segment->gpu;
+    struct span span;
+    *reason = PB__GPU_NOTE__REASON__NO_SUPPORT;
+    if (!gpu->device.can_export)
+        return error_set(why_not, STATUS_UNIMPLEMENTED,
+                         "GPU %s cannot export a dma-buf, which needs NVIDIA's open kernel module",
+                         gpu->device.pci_address);
+    if (!proof_holds(op, gpu, why_not)) {
+        *reason = PB__GPU_NOTE__REASON__FAILED_PROOF;
+        return false;
+    }
+    /* The daemon's offsets begin where index 0 would be. */
+    uintptr_t low = (uintptr_t)segment->range.base + segment->range.offset;
+    tensord_block *block = span_of(&segment->range, &span, why_not)
+                               ? exports_get(op->client, gpu, low, span.high, why_not)
+                               : NULL;
+    if (!block)
+        return false;
+    block_unref(segment->block);
+    segment->block = block;
+    return true;
+}
+
+bool direct_export(tensord_op *op, struct error *error)
+{
+    struct layout *layout = &op->layout;
+    Pb__Welcome__GpuDirect setting = op->client->connection.gpu_direct;
+    if (!layout->leaves_gpu || setting == PB__WELCOME__GPU_DIRECT__NO)
+        return true;
+    for (struct segment *segment = layout->segments; segment < layout->segments + layout->count;
+         segment++) {
+        Pb__GpuNote__Reason reason;
+        struct error why_not;
+        if (!segment->gpu || !segment->block || export_segment(op, segment, &reason, &why_not))
+            continue;
+        if (setting == PB__WELCOME__GPU_DIRECT__REQUIRED)
+            return error_set(error, STATUS_FAILED_PRECONDITION, "gpu.direct is required, but %s",
+                             why_not.message);
+        staging_tell_daemon(op->client, reason, segment->gpu, why_not.message);
+        return true;
+    }
+    layout->is_exported = true;
+    return true;
+}
+
+bool direct_flush(tensord_op *op, struct error *error)
+{
+    const struct layout *layout = &op->layout;
+    const struct gpu *flushed = NULL;
+    bool ok = true;
+    client_unlock(op->client);
+    for (size_t i = 0; ok && i < layout->count; i++) {
+        const struct gpu *gpu = layout->segments[i].gpu;
+        if (gpu && gpu != flushed)
+            ok = proof_flush(flushed = gpu, error);
+    }
+    client_relock(op->client);
+    return ok;
+}
