@@ -29,20 +29,9 @@ static int block_buffer(PyObject *self, Py_buffer *buffer, int flags)
                              flags);
 }
 
-static PyObject *block_region(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    tensord_block *region = tensord_block_region(BLOCK_OBJECT(self)->block);
-    return region ? wrap_block(region, BLOCK_OBJECT(self)->read_only) : PyErr_NoMemory();
-}
-
-static PyMethodDef block_methods[] = {{"region", block_region, METH_NOARGS, NULL}, {0}};
-
 PyType_Spec block_spec = {
     .name = "tensord._native.Block",
     .basicsize = sizeof(struct block_object),
     .flags = OBJECT_FLAGS,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, block_free},
-                             {Py_tp_methods, block_methods},
-                             {Py_bf_getbuffer, block_buffer},
-                             {0}},
+    .slots = (PyType_Slot[]){{Py_tp_dealloc, block_free}, {Py_bf_getbuffer, block_buffer}, {0}},
 };

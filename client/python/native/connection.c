@@ -195,6 +195,8 @@ static PyMethodDef methods[] = {
     NAMED_METHOD("receive_stream", connection_receive_stream),
     NAMED_METHOD("publish_file_stream", connection_publish_file_stream),
     NAMED_METHOD("receive_file_stream", connection_receive_file_stream),
+    NAMED_METHOD("copy", connection_copy),
+    {"fence", connection_fence, METH_O, NULL},
     {"alloc", connection_alloc, METH_O, NULL},
     {"alloc_stage", connection_alloc_stage, METH_O, NULL},
     {"is_shared", connection_is_shared, METH_VARARGS, NULL},

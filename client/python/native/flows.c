@@ -52,7 +52,8 @@ NAMED_FUNCTION(connection_gather)
                      ARGUMENT("sources", as_object, &sources), ARGUMENT("joins", as_object, &joins),
                      ARGUMENT("hosts", as_object, &hosts), ARGUMENT("keys", as_object, &keys),
                      ARGUMENT("subscription", as_object, &subscription),
-                     ARGUMENT("opened", as_object, &opened), ARGUMENT("parts", as_object, &parts)))
+                     ARGUMENT("opened", as_object, &opened), ARGUMENT("parts", as_object, &parts),
+                     FENCE_ARGUMENT(options)))
         return NULL;
     if (opened && !Py_IS_TYPE(opened, op_type))
         return PyErr_Format(PyExc_TypeError, "`opened` is no operation");
@@ -126,7 +127,7 @@ NAMED_FUNCTION(connection_pull)
     PyObject *hosts = NULL;
     if (!PARSE_NAMED(KEY_ARGUMENTS(options), ARGUMENT("hosts", as_object, &hosts),
                      READER_ARGUMENTS(options), FLAG("no_wait", options, TENSORD_NO_WAIT),
-                     FLAG("is_left_open", left_open, 1)))
+                     FLAG("is_left_open", left_open, 1), FLAG("for_gpu", options, TENSORD_GPU)))
         return NULL;
     struct arena arena;
     arena_init(&arena, SIZE_MAX / 2);
@@ -150,7 +151,7 @@ NAMED_FUNCTION(connection_receive_broadcast)
                      READER_ARGUMENTS(options), ARGUMENT("hosts", as_object, &hosts),
                      ARGUMENT("position", as_uint32, &position),
                      ARGUMENT("patience", as_duration, &options.patience_ns),
-                     ARGUMENT("parts", as_object, &parts)))
+                     ARGUMENT("parts", as_object, &parts), FENCE_ARGUMENT(options)))
         return NULL;
     *(options.name ? &options.peer : &options.reference) = source;
     options.position = position;
@@ -175,7 +176,7 @@ NAMED_FUNCTION(connection_publish_stream)
 NAMED_FUNCTION(connection_receive_stream)
 {
     struct tensord_stream_options options = {.size = sizeof(options)};
-    if (!PARSE_NAMED(STREAM_READER_ARGUMENTS(options)))
+    if (!PARSE_NAMED(STREAM_READER_ARGUMENTS(options), FLAG("for_gpu", options, TENSORD_GPU)))
         return NULL;
     return START(tensord_receive_stream_at, NO_C_SITE, CLIENT(self), &options);
 }
@@ -184,7 +185,9 @@ NAMED_FUNCTION(op_write)
 {
     const char *key = NULL;
     PyObject *view = Py_None;
-    if (!PARSE_NAMED(ARGUMENT("key", as_text, &key), ARGUMENT("view", as_object, &view)))
+    int64_t stream = -1;
+    if (!PARSE_NAMED(ARGUMENT("key", as_text, &key), ARGUMENT("view", as_object, &view),
+                     ARGUMENT("stream", as_int64, &stream)))
         return NULL;
     struct arena arena;
     arena_init(&arena, SIZE_MAX / 2);
@@ -195,7 +198,9 @@ NAMED_FUNCTION(op_write)
         item.name = key;
         tensord_error *error = NULL;
         tensord_status status;
-        WITHOUT_GIL(status = tensord_stream_write(OP(self), &item, flags, &error));
+        WITHOUT_GIL(status = stream == -1 ? tensord_stream_write(OP(self), &item, flags, &error)
+                                          : tensord_stream_write_gpu(
+                                                OP(self), &item, (void *)(intptr_t)stream, &error));
         result = status == TENSORD_OK ? Py_NewRef(Py_None) : raise_error(error);
     }
     arena_release(&arena);

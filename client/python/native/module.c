@@ -1,6 +1,6 @@
 #include "client/python/native/native.h"
 
-PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type;
+PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type, *fence_type;
 
 void object_free(PyObject *self)
 {
@@ -90,6 +90,7 @@ static bool add_contents(PyObject *module)
            add_type(module, &subscription_spec, &subscription_type) &&
            add_type(module, &connection_spec, &connection_type) &&
            add_type(module, &op_spec, &op_type) && add_type(module, &block_spec, &block_type) &&
+           add_type(module, &fence_spec, &fence_type) &&
            add_type(module, &output_spec, &output_type);
 }
 

@@ -47,8 +47,9 @@ struct block_object {
     bool read_only;
 };
 
-extern PyType_Spec connection_spec, op_spec, block_spec, output_spec, subscription_spec;
-extern PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type;
+extern PyType_Spec connection_spec, op_spec, block_spec, output_spec, subscription_spec, fence_spec;
+extern PyTypeObject *connection_type, *op_type, *block_type, *output_type, *subscription_type,
+    *fence_type;
 
 #define CLIENT(object) (((struct connection_object *)(object))->client)
 #define OP_OBJECT(object) ((struct op_object *)(object))
@@ -105,9 +106,10 @@ struct parameter {
     bool (*parse)(const struct parameter *parameter, PyObject *value);
     void *target;
     union {
-        uint64_t flag;  /* as_flag: the bit to set */
-        uint64_t least; /* as_uint32: the smallest value allowed */
-        size_t *size;   /* as_bytes: where the length goes */
+        uint64_t flag;   /* as_flag: the bit to set */
+        uint64_t least;  /* as_uint32: the smallest value allowed */
+        uint64_t *flags; /* as_fence: where TENSORD_GPU goes */
+        size_t *size;    /* as_bytes: where the length goes */
     };
 };
 
@@ -123,6 +125,7 @@ bool as_uint32(const struct parameter *, PyObject *);
 bool as_uint64(const struct parameter *, PyObject *);
 bool as_duration(const struct parameter *, PyObject *); /* int64_t, from seconds; or None */
 bool as_site(const struct parameter *, PyObject *);     /* struct tensord_site */
+bool as_fence(const struct parameter *, PyObject *);    /* tensord_fence *; or None */
 
 /* In a NAMED_FUNCTION. An argument that is not given leaves its target as it is. */
 #define PARSE_NAMED(...)                                                         \
@@ -136,6 +139,7 @@ bool parse_named(PyObject *const *values, Py_ssize_t unnamed, PyObject *names,
 /* clang-format off */
 #define ARGUMENT(name, parse, target) {name, parse, target, {0}}
 #define FLAG(name, options, bit) {name, as_flag, &(options).flags, {.flag = (bit)}}
+#define FENCE_ARGUMENT(options) {"fence", as_fence, &(options).fence, {.flags = &(options).flags}}
 #define READERS(options) {"readers", as_uint32, &(options).readers, {.least = 1}}
 /* clang-format on */
 #define KEY_ARGUMENTS(options)                                                                    \
@@ -161,6 +165,8 @@ bool parse_named(PyObject *const *values, Py_ssize_t unnamed, PyObject *names,
 
 void *scratch(struct arena *arena, size_t count, size_t size); /* zeroed */
 bool parse_shape(PyObject *shape, struct arena *arena, const uint64_t **dims, uint32_t *rank);
+bool parse_ranges(PyObject *list, struct arena *arena, const struct tensord_range **ranges,
+                  size_t *count);
 /* Fills all but `name`. `copy` is false only for a block that was made for this call. */
 bool parse_view(PyObject *view, struct arena *arena, struct tensord_item *item);
 /* `list` may be NULL, which leaves *parts as it is. */
@@ -200,6 +206,11 @@ NAMED_FUNCTION(connection_publish_stream);
 NAMED_FUNCTION(connection_receive_stream);
 NAMED_FUNCTION(op_write);
 PyObject *op_read(PyObject *self, PyObject *unused);
+
+/* ---- gpu.c ---- */
+
+PyObject *connection_fence(PyObject *self, PyObject *streams);
+NAMED_FUNCTION(connection_copy);
 
 /* ---- files.c: these wait, and run signal handlers meanwhile ---- */
 

@@ -100,7 +100,8 @@ NAMED_FUNCTION(connection_publish)
     if (!PARSE_NAMED(CONTENT_ARGUMENTS(options, content, group), ARGUMENT("file", as_object, &file),
                      READERS(options), FLAG("keep", options, TENSORD_KEEP),
                      ARGUMENT("keep_last", as_uint32, &options.keep_last),
-                     FLAG("more", options, TENSORD_MORE), FLAG("delta", options, TENSORD_DELTA)))
+                     FLAG("more", options, TENSORD_MORE), FLAG("delta", options, TENSORD_DELTA),
+                     FENCE_ARGUMENT(options)))
         return NULL;
     if (options.readers == 1)
         options.readers = 0; /* the default, which alone goes with `keep` */
@@ -121,7 +122,8 @@ NAMED_FUNCTION(connection_push)
     PyObject *content = NULL, *group = NULL;
     if (!PARSE_NAMED(CONTENT_ARGUMENTS(options, content, group),
                      ARGUMENT("max_unread", as_uint32, &options.max_unread),
-                     ARGUMENT("timeout", as_duration, &options.timeout_ns)))
+                     ARGUMENT("timeout", as_duration, &options.timeout_ns),
+                     FENCE_ARGUMENT(options)))
         return NULL;
     struct arena arena;
     arena_init(&arena, SIZE_MAX / 2);
@@ -157,7 +159,7 @@ NAMED_FUNCTION(connection_receive)
     if (!PARSE_NAMED(KEY_ARGUMENTS(options), ARGUMENT("source", as_text, &source),
                      ARGUMENT("out", as_object, &out), LOOKUP_ARGUMENTS(options),
                      READER_ARGUMENTS(options), FLAG("more", options, TENSORD_MORE),
-                     ARGUMENT("ttl", as_duration, &options.ttl_ns)))
+                     ARGUMENT("ttl", as_duration, &options.ttl_ns), FENCE_ARGUMENT(options)))
         return NULL;
     *(options.name ? &options.peer : &options.reference) = source;
     options.flags |= options.mode & TIMED_MODE ? TENSORD_TIMED : 0;

@@ -45,8 +45,8 @@ static bool parse_range(PyObject *tuple, struct tensord_range *range)
     return true;
 }
 
-static bool parse_ranges(PyObject *list, struct arena *arena, const struct tensord_range **ranges,
-                         size_t *count)
+bool parse_ranges(PyObject *list, struct arena *arena, const struct tensord_range **ranges,
+                  size_t *count)
 {
     Py_ssize_t size = PyList_Size(list);
     struct tensord_range *parsed = size < 0 ? NULL : scratch(arena, size, sizeof(*parsed));

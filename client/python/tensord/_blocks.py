@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import math
 import operator
 from collections.abc import Iterable
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._places import PIECES_MAX, Copy, Host, Place
+from ._places import PIECES_MAX, Host, Place
 from ._tensors import place_of
 from .errors import InvalidArgumentError, OutOfRangeError
 
 if TYPE_CHECKING:
+    from ._gpu import Gpu
     from ._native import Box, Range, View
 
 
@@ -53,6 +53,9 @@ class Blocks(Place):
 
     def tensors(self) -> list[Any]:
         return self._tensors
+
+    def on_gpus(self) -> Iterable[Gpu]:
+        return [each for buffer in self._buffers for each in buffer.on_gpus()]
 
     def identity(self) -> object:
         return self._numbers.tobytes(), *(buffer.identity() for buffer in self._buffers)
@@ -109,10 +112,10 @@ class Blocks(Place):
         ]
         return Blocks(narrowed, self._numbers[slice(*numbers)])
 
-    def store(self, staging: Host, rows: Any = None) -> list[Copy]:
-        copies = (each.store(staging.row(i), self._numbers) for i, each in enumerate(self._buffers))
-        return list(itertools.chain.from_iterable(copies))
+    def store(self, staging: Host, rows: Any = None) -> None:
+        for i, buffer in enumerate(self._buffers):
+            buffer.store(staging.row(i), self._numbers)
 
-    def load(self, staging: Host, rows: Any = None) -> list[Copy]:
-        copies = (each.load(staging.row(i), self._numbers) for i, each in enumerate(self._buffers))
-        return list(itertools.chain.from_iterable(copies))
+    def load(self, staging: Host, rows: Any = None) -> None:
+        for i, buffer in enumerate(self._buffers):
+            buffer.load(staging.row(i), self._numbers)

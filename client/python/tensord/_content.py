@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _tree
-from ._places import Copy, Place, wait_for
+from ._gpu import Order
+from ._places import Place
 from ._shards import Shard, box_of, is_sharded, shards_of
-from ._tensors import is_tensor, place_of, plain, source_view
+from ._tensors import is_tensor, place_of, plain
 from .errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -29,28 +30,26 @@ class Content:
         if self._dtype is not None and self._dtype not in _dtypes.FLOATING:
             raise InvalidArgumentError(f"`dtype` is a floating type, not {dtype}")
         self._staged: dict[object, tuple[View, Place]] = {}  # the place keeps its address in use
-        self._copies: list[Copy] = []
+        self._order = Order(connection)
         self.view: View | None = None
         self.items: list[Item] | None = None
         self.tree: bytes | None = None
         self.has_shards = False
-        try:
-            if isinstance(value, Mapping) and _is_flat(value):
-                self.items = items = list[Any]()
-                for key, tensor in value.items():
-                    if dtype is None and (view := plain(tensor)):
-                        items.append((key, view, None))
-                    else:
-                        self._add(items, key, (key,), tensor)
-            elif is_group or not (value is None or _is_whole_tensor(value)):
-                tensors, self.tree = _tree.flatten(value, is_tensor)
-                self.items = []
-                for name, (path, tensor) in tensors.items():
-                    self._add(self.items, name, path, tensor)
-            elif value is not None:
-                self.view = self._view_of(value)
-        finally:
-            wait_for(self._copies)
+        if isinstance(value, Mapping) and _is_flat(value):
+            self.items = items = list[Any]()
+            for key, tensor in value.items():
+                if dtype is None and (view := plain(tensor)):
+                    items.append((key, view, None))
+                else:
+                    self._add(items, key, (key,), tensor)
+        elif is_group or not (value is None or _is_whole_tensor(value)):
+            tensors, self.tree = _tree.flatten(value, is_tensor)
+            self.items = []
+            for name, (path, tensor) in tensors.items():
+                self._add(self.items, name, path, tensor)
+        elif value is not None:
+            self.view = self._view_of(value)
+        self.fence = self._order.fence()
 
     def _add(self, items: list[Item], name: str, path: _tree.Path, tensor: Any) -> None:
         try:
@@ -75,18 +74,20 @@ class Content:
             return view
         place = place_of(tensor)
         dtype = self._cast(place.dtype)
-        if dtype == place.dtype and (view := place.view() if self._lend else source_view(place)):
+        if dtype == place.dtype and (view := place.view() if self._lend else place.source()):
+            self._order.add(place)
             return view
         if self._lend:
             raise InvalidArgumentError(
-                "only shared memory in a regular layout can be lent: see Client.empty"
+                "only shared or GPU memory in a regular layout can be lent: see Client.empty"
                 if dtype == place.dtype
                 else f"a cast from {_dtypes.NAMES[place.dtype]} is a copy, and cannot be lent"
             )
         identity = place.identity()
         if identity not in self._staged:
             staging = place.staging(self._connection, dtype)
-            self._copies += place.store(staging)
+            Order(self._connection, [place])
+            place.store(staging)
             self._staged[identity] = staging.contiguous_view(), place
         return self._staged[identity][0]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _tree
+from ._gpu import Order
 from ._places import Host, Place, check_apart
 from ._resizable import Resizable
 from ._shards import box_of, shards_of
@@ -91,6 +92,7 @@ class Destinations:
         self.out = self.resizable.out if self.resizable else out
         self.found: dict[_tree.Path, Destination] = {}
         self._has_staging = False
+        self.order = Order(connection)
         if is_module(self.out):
             self.root: Any = self._module(self.out, (), keys)
         elif isinstance(self.out, Mapping) or (self.out is None and keys is not None):
@@ -101,6 +103,7 @@ class Destinations:
                 raise TypeError(f"a {type(self.out).__name__} is no tensor, and holds none")
         if self._has_staging:
             self.check_apart()
+        self.fence = self.order.fence()
 
     def check_apart(self) -> None:
         """The library checks only the destinations that it sees, which staged ones are not."""
@@ -165,6 +168,7 @@ class Destinations:
         if view and not must_stage:
             return Target(view[1], view[2], view, None, None)
         place = Host.of(view) if view else place_of(tensor, writable=True)
+        self.order.add(place)
         view = None if must_stage else place.destination()
         self._has_staging |= view is None
         return Target(place.dtype, place.shape, view, place, None)

@@ -146,13 +146,18 @@ def _numpy_maker(dtype: int) -> Maker:
     return lambda shape, buffer, offset: np.ndarray(shape, kind, buffer, offset)
 
 
+def torch_dtype_or_none(dtype: int) -> Any:
+    """The type of a PyTorch tensor that would be just these bytes."""
+    if not BITS[dtype] or BITS[dtype] % 8 or "qint" in NAMES[dtype] or "quint" in NAMES[dtype]:
+        return None
+    return getattr(importlib.import_module("torch"), NAMES[dtype], None)
+
+
 def _torch_maker(dtype: int) -> Maker:
-    torch = importlib.import_module("torch")
-    wanted = getattr(torch, NAMES[dtype], None)
-    if wanted is None or BITS[dtype] % 8 or "qint" in NAMES[dtype] or "quint" in NAMES[dtype]:
+    if (wanted := torch_dtype_or_none(dtype)) is None:
         return _numpy_maker(dtype)
     # Going through NumPy is twice as fast as torch.frombuffer, and gives each its own storage.
-    from_numpy = torch.from_numpy
+    from_numpy = importlib.import_module("torch").from_numpy
     kind = _NUMPY[dtype] if dtype in _NUMPY else carrier(dtype)
     if dtype in _NUMPY:
         return lambda shape, buffer, offset: from_numpy(np.ndarray(shape, kind, buffer, offset))
@@ -201,7 +206,7 @@ def wrap(framework: str, entry: Entry, buffer: Any, base: int) -> Any:
     return np.array(_native.decode_strings(bytes(data), math.prod(shape)), object).reshape(shape)
 
 
-def wrap_result(framework: str, op: _native.Op) -> Any:
+def wrap_result(framework: str, op: _native.Op, wrap: Callable[..., Any] = wrap) -> Any:
     """What a receive without a destination gave: a tensor, a dict or a tree, or None."""
     entry = op.entry()
     if entry is None:

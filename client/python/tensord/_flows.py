@@ -13,14 +13,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _native, _tree
+from ._devices import Device
 from ._files import File, open_output, store
-from ._places import Serialised, wait_for
+from ._gpu import Gpu, Order
+from ._places import Serialised
 from ._plan import Wave, in_waves
 from ._promise import fail_readers
 from ._refs import Ref, Timing, name_of, received_of
 from ._sites import Sites
-from ._steps import Deadline, Steps, complete
-from ._tensors import place_of, source_view
+from ._steps import Deadline, Steps, blocking, complete
+from ._tensors import place_of
 from ._wanted import ALONE, Plan, Wanted
 from ._warnings import warn
 from .errors import AbortedError, Error, InvalidArgumentError, NotFoundError, UnavailableError
@@ -62,7 +64,10 @@ def gather(
         plan = opened.entry() and wanted.plan(opened, opened.parts(), len(sources))
         if joins or not wanted.has_dim():  # or else the keys that it joins were not asked for
             warn(opened.warning())
-        start_read, began = functools.partial(start, opened=opened), time.perf_counter()
+        if plan:
+            yield from wanted.await_gpu(plan, deadline)
+        start_read = functools.partial(start, opened=opened, fence=plan.fence if plan else None)
+        began = time.perf_counter()
         try:
             reads = yield from _read(connection, start_read, wanted, plan, peek)
             break
@@ -73,6 +78,8 @@ def gather(
                 raise
             tried = found
     (peer, name, reference), read = sources[0], reads[-1]
+    if plan and plan.fence and read.warning() != opened.warning():
+        warn(read.warning())
     if not plan:
         value = None
     elif wanted.file:
@@ -104,19 +111,16 @@ def _read(
             mode=_native.READ if is_last and not peek else _native.PEEK,
         )
         try:
-            copies = arrived.load()
+            arrived.load()
         except BaseException:
             read.cancel()
             yield read
             raise
-        try:
-            yield read
-        finally:
-            wait_for(copies)
+        yield read
         read.check()
         arrived = wave
         reads.append(read)
-    wait_for(arrived.load())
+    arrived.load()
     return reads
 
 
@@ -125,6 +129,7 @@ def broadcast(
     framework: str,
     out: Any,
     *,
+    device: Device | None,
     source: dict[str, Any],
     chain: dict[str, Any],
     timeout: float | None,
@@ -134,8 +139,8 @@ def broadcast(
     deadline = Deadline(timeout)
     plan = parts = None
     output = open_output(out) if isinstance(out, File) else None
-    if out is not None and not output:
-        wanted = Wanted(connection, framework, out=out)
+    if device or (out is not None and not output):
+        wanted = Wanted(connection, framework, out=out, device=device)
         if wanted.has_shards():
             raise InvalidArgumentError(
                 "a broadcast brings whole tensors, so `out` cannot be sharded"
@@ -149,8 +154,14 @@ def broadcast(
             wave = Wave(connection, wanted, plan.staged.values())  # one, as it is read only once
             parts = plan.parts + [(name, None, view) for name, _, view in wave.parts]
             wanted.mark_written()
+            yield from wanted.await_gpu(plan, deadline)
     read = connection.receive_broadcast(
-        parts=parts, timeout=deadline.left(), **source, **chain, **options
+        parts=parts,
+        fence=plan.fence if plan else None,
+        timeout=deadline.left(),
+        **source,
+        **chain,
+        **options,
     )
     yield read
     if warning := read.warning():
@@ -159,7 +170,7 @@ def broadcast(
         return store(out, output, name_of(source["name"], source["source"]), read)
     if plan is None:
         return _dtypes.wrap_result(framework, read)
-    wait_for(wave.load())
+    wave.load()
     return wanted.value(plan, read)
 
 
@@ -188,20 +199,29 @@ def _write(connection: Connection, stream: Op, key: str, tensor: Any) -> None:
     if isinstance(place, Serialised):
         raise InvalidArgumentError(f"{key!r} is serialised, and cannot be streamed")
     stream.wait_ready(size=_dtypes.size_of(place.dtype, place.shape))
-    view = source_view(place)
-    if view is None:
+    view = place.source()
+    if view and isinstance(place, Gpu):
+        stream.write(key=key, view=view, stream=place.stream)
+        return
+    if view is None or place.on_gpus():
         staging = place.staging(connection, place.dtype)
-        wait_for(place.store(staging))
+        Order(connection, [place])
+        place.store(staging)
         view = staging.contiguous_view()
     stream.write(key=key, view=view)
 
 
-def read_stream(start: Callable[[], Op], framework: str) -> Iterator[tuple[str, Any]]:
+def read_stream(
+    connection: Connection, start: Callable[[], Op], framework: str, device: Device | None
+) -> Iterator[tuple[str, Any]]:
     """Starts at the first `next`. Closing or dropping the iterator leaves the stream."""
     stream = start()
     try:
         while stream.wait_ready() and (piece := stream.read()):
-            tensors = _dtypes.wrap_result(framework, piece)
+            if device:
+                tensors = blocking(device.upload)(connection, piece, None)
+            else:
+                tensors = _dtypes.wrap_result(framework, piece)
             del piece  # so that its memory goes with its tensors
             for key in list(tensors):
                 yield key, tensors.pop(key)

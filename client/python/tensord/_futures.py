@@ -27,8 +27,25 @@ class Watchers(dict[int, Callable[[], None]]):
     The connection refers to this, so a future that is being watched lives until it has ended.
     """
 
+    def __init__(self) -> None:
+        self.lent: dict[int, tuple[Op | None, object]] = {}
+
+    def lend(self, tensors: object, start: Callable[[], Op]) -> Op:
+        """Keeps GPU memory allocated until its release, whatever becomes of the loan's object."""
+        self.lent[id(tensors)] = None, tensors  # in case of an interrupt as it starts
+        try:
+            op = start()
+        except Exception:
+            del self.lent[id(tensors)]
+            raise
+        self.lent[op.tag] = op, self.lent.pop(id(tensors))[1]
+        op.has_events = True
+        return op
+
     def on_event(self, tag: int) -> None:
         """Runs on the library's progress thread."""
+        if self.lent and (op := self.lent.get(tag, (None,))[0]) and op.release():
+            self.lent.pop(tag, None)
         if watcher := self.get(tag):
             watcher()
 

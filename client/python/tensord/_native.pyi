@@ -45,7 +45,9 @@ FLOAT4_PAIRS: int
 class Block:
     """Shared memory, with the buffer protocol."""
 
-    def region(self) -> Block: ...
+@final
+class Fence:
+    """A point in the work of GPU streams. A call that is given one takes addresses in GPUs."""
 
 @final
 class Output:
@@ -81,7 +83,8 @@ class Op:
 
     # Streams.
     def wait_ready(self, *, size: int = 0) -> bool: ...
-    def write(self, *, key: str, view: View) -> None: ...
+    def write(self, *, key: str, view: View, stream: int = -1) -> None:
+        """With a CUDA `stream`, the view may be in a GPU."""
     def read(self) -> Op | None: ...
 
     # Each of these raises the operation's failure.
@@ -131,6 +134,18 @@ class Connection:
         checksum: bool = False,
         more: bool = False,
         delta: bool = False,
+        fence: Fence | None = None,
+    ) -> Op: ...
+    def fence(self, streams: list[tuple[int, int]], /) -> Fence:
+        """Each stream comes after an address in its GPU."""
+    def copy(
+        self,
+        *,
+        to: list[Range],
+        source: list[Range],
+        fence: Fence | None,
+        timeout: float | None = None,
+        blocks: bool = False,  # until it has ended, signals or not
     ) -> Op: ...
     def push(self, *, max_unread: int, timeout: float | None, **as_for_publish: Any) -> Op: ...
     def pull(self, *, hosts: list[str], is_left_open: bool, **as_for_receive: Any) -> Op:
@@ -157,6 +172,7 @@ class Connection:
         timed: bool = False,
         more: bool = False,
         ttl: float | None = None,
+        fence: Fence | None = None,
     ) -> Op: ...
     def gather(
         self,
@@ -181,6 +197,7 @@ class Connection:
         keys: list[str] | None = None,
         opened: Op | None = None,
         parts: list[Part] | None = None,
+        fence: Fence | None = None,
     ) -> Op: ...
     def receive_broadcast(
         self,
@@ -199,6 +216,7 @@ class Connection:
         position: int = 0,
         patience: float | None = None,
         parts: list[Part] | None = None,
+        fence: Fence | None = None,
     ) -> Op: ...
     def publish_stream(
         self,
@@ -215,6 +233,7 @@ class Connection:
     def receive_stream(
         self,
         *,
+        for_gpu: bool = False,  # its pieces will be copied to one
         site: Site = ...,
         namespace: str | None = None,
         name: str | None = None,

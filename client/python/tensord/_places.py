@@ -1,7 +1,7 @@
 """Places: where a caller's tensor lies, whichever framework it belongs to.
 
-The library takes a view: an address, or a list of ranges. A place that has no view, such as GPU
-memory or a transposed tensor, is staged: copied through a block of shared memory.
+The library takes a view: an address, or a list of ranges. A place that has no view, such as a
+transposed tensor, is staged: copied through a block of shared memory.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,17 +22,12 @@ from ._dtypes import BITS
 from .errors import InvalidArgumentError
 
 if TYPE_CHECKING:
+    from ._gpu import Gpu
     from ._native import Box, Range, Shape, View
 
 _RANGES_MAX = 1 << 16
 PIECES_MAX = 1 << 22
 RUN_MIN = 64  # shorter runs move faster through a copy
-
-
-class Copy(Protocol):
-    """A copy to or from a device, which may still be running."""
-
-    def synchronize(self) -> None: ...
 
 
 class Place(abc.ABC):
@@ -59,11 +54,11 @@ class Place(abc.ABC):
     def narrow(self, box: Box) -> Place: ...
 
     @abc.abstractmethod
-    def store(self, staging: Host, rows: Any = None) -> list[Copy]:
+    def store(self, staging: Host, rows: Any = None) -> None:
         """Copies this, or the chosen rows of it, to `staging`, which may have another dtype."""
 
     @abc.abstractmethod
-    def load(self, staging: Host, rows: Any = None) -> list[Copy]:
+    def load(self, staging: Host, rows: Any = None) -> None:
         """Copies `staging` to this, or to the chosen rows of it."""
 
     def refreshed(self, writable: bool) -> Place:
@@ -73,6 +68,14 @@ class Place(abc.ABC):
     def tensors(self) -> list[Any]:
         """For a place that the caller made: the tensors that it was made from."""
         return []
+
+    def on_gpus(self) -> Iterable[Gpu]:
+        """The parts of it that are in a GPU's memory."""
+        return ()
+
+    def source(self) -> View | None:
+        """For a snapshot."""
+        return self.view(RUN_MIN)
 
     def destination(self) -> View | None:
         return self.view(RUN_MIN)
@@ -143,9 +146,13 @@ class Host(Place):
             or any(stride <= 0 for _, stride in loops)
         ):
             return None
-        return _ranges(self.address, length, loops), self.dtype, self.shape, self.owner
+        return ranges_of(self.address, length, loops), self.dtype, self.shape, self.owner
 
-    def _in_address_order(self) -> Host:
+    def source(self) -> View | None:
+        """NumPy copies a strided tensor faster than a list of ranges does."""
+        return self.contiguous_view() if self.is_contiguous() else None
+
+    def in_address_order(self) -> Host:
         """The same bytes, with no negative stride and the largest stride first."""
         if self._strides is None or 0 in self.shape:
             return self._flat()
@@ -160,7 +167,7 @@ class Host(Place):
             return []
         if self._strides is None:
             return [(self.address, self.address + _dtypes.size_of(self.dtype, self.shape))]
-        ordered = self._in_address_order()
+        ordered = self.in_address_order()
         extent, loops = ordered.runs()
         for count, stride in loops[::-1]:
             if stride < extent:
@@ -171,20 +178,27 @@ class Host(Place):
     def footprint(self) -> list[Range]:
         if 0 in self.shape:
             return []
-        ordered = self._in_address_order()
+        ordered = self.in_address_order()
         length, loops = ordered.runs()
         if any(stride < length for _, stride in loops):
             raise InvalidArgumentError("the elements of `out` overlap, as an expanded tensor's do")
-        return _ranges(ordered.address, length, sorted(loops) or [(1, 0)])
+        return ranges_of(ordered.address, length, sorted(loops) or [(1, 0)])
 
     def narrow(self, box: Box) -> Host:
         strides = self.strides
         offset = sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
-        return Host(self.address + offset, self.dtype, shape_of(box), strides, self.owner)
+        return self._like(
+            Host(self.address + offset, self.dtype, shape_of(box), strides, self.owner)
+        )
 
     def row(self, number: int) -> Host:
         first, *rest = self.strides
-        return Host(self.address + number * first, self.dtype, self.shape[1:], rest, self.owner)
+        row = Host(self.address + number * first, self.dtype, self.shape[1:], rest, self.owner)
+        return self._like(row)
+
+    def _like(self, addresses: Host) -> Host:
+        """A part of it, in the same kind of memory."""
+        return addresses
 
     def array(self) -> Any:
         """The same memory, in a type of the same width."""
@@ -201,9 +215,9 @@ class Host(Place):
         size = _dtypes.size_of(self.dtype, self.shape)
         return Host(self.address, _dtypes.UINT8, (size,), None, self.owner)
 
-    def store(self, staging: Host, rows: Any = None) -> list[Copy]:
+    def store(self, staging: Host, rows: Any = None) -> None:
         if 0 in staging.shape:
-            return []
+            return
         if staging.dtype != self.dtype:
             chosen = self.array() if rows is None else self.array()[rows]
             by_torch = self._is_torch() or staging._is_torch()
@@ -214,17 +228,16 @@ class Host(Place):
             _native.copy(staging.address, self.address, _dtypes.size_of(self.dtype, self.shape))
         else:
             np.copyto(staging.array(), self.array())
-        return []
 
-    def load(self, staging: Host, rows: Any = None) -> list[Copy]:
+    def load(self, staging: Host, rows: Any = None) -> None:
         if rows is None or 0 in staging.shape:
-            return staging.store(self)
+            staging.store(self)
+            return
         arrived = staging.array()
         if staging.dtype != self.dtype:
             arrived = np.empty(staging.shape, _dtypes.carrier(self.dtype))
             cast(arrived, self.dtype, staging.array(), staging.dtype, self._is_torch())
         self.array()[rows] = arrived
-        return []
 
     def _is_torch(self) -> bool:
         return type(self.owner).__module__.partition(".")[0] == "torch"
@@ -241,7 +254,7 @@ class Serialised(Host):
         return [(self.address, self.size, 1, 0, None)], self.dtype, self.shape, self.owner
 
 
-def _ranges(address: int, length: int, loops: list[tuple[int, int]]) -> list[Range]:
+def ranges_of(address: int, length: int, loops: list[tuple[int, int]]) -> list[Range]:
     """One range for each turn of the outer loops."""
     *outer, (count, stride) = loops
     offsets = itertools.product(*(range(0, size * step, step) for size, step in outer))
@@ -250,11 +263,6 @@ def _ranges(address: int, length: int, loops: list[tuple[int, int]]) -> list[Ran
 
 def shape_of(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
-
-
-def wait_for(copies: Iterable[Copy]) -> None:
-    for copy in copies:
-        copy.synchronize()
 
 
 def refuse_as_destination(writable: bool, what: str) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _dtypes
 from ._index import Choice, part_of, whole
-from ._places import Copy, Host, Place
+from ._places import Host, Place
 from ._wanted import ALONE, Staged, Wanted
 
 if TYPE_CHECKING:
@@ -31,9 +31,10 @@ class Wave:
             view = staging.contiguous_view()
             self.parts += [part_of(name, dtype, choice, view) for name, choice in sources]
 
-    def load(self) -> list[Copy]:
+    def load(self) -> None:
         self._wanted.check_in_place()
-        return [copy for place, staging in self._staged for copy in place.load(staging)]
+        for place, staging in self._staged:
+            place.load(staging)
 
 
 def in_one_piece(connection: Connection, wanted: Wanted) -> tuple[Any, View | None, Wave | None]:
@@ -41,7 +42,7 @@ def in_one_piece(connection: Connection, wanted: Wanted) -> tuple[Any, View | No
     out, target = wanted.alone()
     if target is None or target.view:
         return out, target and target.view, None
-    if not 0 < _dtypes.size_of(target.dtype, target.shape) <= WAVE_BYTES:
+    if wanted.fence or not 0 < _dtypes.size_of(target.dtype, target.shape) <= WAVE_BYTES:
         return out, None, None
     staged = Staged(target.as_place(), target.dtype, [(ALONE, whole(target.shape))])
     wave = Wave(connection, wanted, [staged])

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from . import _dtypes
 from ._content import Content
+from ._devices import Device
 from ._dtypes import Framework
 from ._futures import in_background
-from ._refs import Loan, Priority, Received, Ref, hosts_of, received_of, ref_of
-from ._steps import Request, blocking
+from ._refs import Loan, Priority, Received, Ref, hosts_of, received_of, ref_of, with_warning
+from ._steps import Request, Started, Steps, blocking
 from ._table import Table
 from .errors import InvalidArgumentError
 
@@ -45,7 +46,11 @@ class Queues(Table):
         if content.has_shards:
             raise InvalidArgumentError("an item of a queue cannot hold shards")
         value_of: Any = functools.partial(Loan, self) if lend else ref_of
-        op = self._connection.push(
+        push = self._connection.push
+        if content.fence:
+            push = self._with_gpu(push, content, lend)
+            value_of = functools.partial(with_warning, value_of)
+        op = push(
             site=self._here(),
             namespace=namespace,
             name=name,
@@ -75,8 +80,9 @@ class Queues(Table):
         checksum: bool = False,
         priority: Priority = "normal",
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
-    ) -> Request[Any]:
+    ) -> Started[Any]:
         """Takes one item from a queue. The hosts take turns, and those that are down are skipped.
 
         With `confirm=False` the item stays with its producer until the result's `confirm()`. It
@@ -85,7 +91,10 @@ class Queues(Table):
         if not (confirm or details):
             raise InvalidArgumentError("`confirm=False` needs `details=True`, for its confirm()")
         value_of = functools.partial(_dtypes.wrap_result, self._choose(framework))
-        op = self._connection.pull(
+        pull = self._connection.pull
+        if target := self._device(device, framework):
+            pull = functools.partial(pull, for_gpu=True)
+        op = pull(
             site=self._here(),
             namespace=namespace,
             name=name,
@@ -97,11 +106,20 @@ class Queues(Table):
             is_left_open=not confirm,
             timed=details,
         )
+        if target:
+            return self._to_device(op, target, timeout, details, confirm)
         return (
             op,
             functools.partial(_pulled, self, value_of, confirm) if details else value_of,
             False,
         )
+
+    def _to_device(
+        self, read: Op, device: Device, timeout: float | None, details: bool, confirm: bool
+    ) -> Steps[Any]:
+        yield read
+        value = yield from device.upload(self._connection, read, timeout)
+        return _pulled(self, lambda _: value, confirm, read) if details else value
 
     pull = blocking(_pull)
     pull_async = in_background(_pull)

@@ -1,7 +1,8 @@
 """A future's destinations whose memory the caller can take away while the receive is pending.
 
 Holding a PyTorch storage does not stop `resize_`, with which FSDP frees parameters. So the library
-never gets such an address. The bytes are staged, and copied in if the storage is still in place.
+never gets such an address in the host's memory. The bytes are staged, and copied in if the storage
+is still in place. On a GPU that would cost the direct path, so there it is only noticed afterwards.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ class Resizable:
         self._storages: list[tuple[Any, int, int]] = []  # each with its address and size
 
     def watch(self, destination: Any) -> bool:
-        """Whether this part of `out` must be staged. Then `check` looks at it from now on."""
-        tensor_type, count = _torch().torch.Tensor, len(self._storages)
+        """Whether this part of `out` must be staged. `check` looks at it from now on."""
+        tensor_type, must_stage = _torch().torch.Tensor, False
         is_place = not isinstance(destination, tensor_type) and isinstance(destination, Place)
         for tensor in destination.tensors() if is_place else [destination]:
             if not isinstance(tensor, tensor_type):
@@ -43,7 +44,8 @@ class Resizable:
                 continue  # it is sparse or the like, and will be refused
             if size and not self._connection.is_shared(address, size):
                 self._storages.append((storage, address, size))
-        return len(self._storages) > count
+                must_stage |= tensor.is_cpu
+        return must_stage
 
     def check(self) -> None:
         for storage, address, size in self._storages:
@@ -57,7 +59,11 @@ def guarded(connection: Connection, out: Any) -> Any:
     """`out` itself where a glance shows that it cannot be resized, as in NumPy or shared memory."""
     if out is None or "torch" not in sys.modules or isinstance(out, np.ndarray | File):
         return out
-    if type(out) in _torch().PLAIN_TYPES and not Resizable(connection, out).watch(out):
+    if (
+        type(out) in _torch().PLAIN_TYPES
+        and out.is_cpu
+        and not Resizable(connection, out).watch(out)
+    ):
         return out
     return Resizable(connection, out)
 

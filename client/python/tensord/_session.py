@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from . import _dtypes, _native
+from ._content import Content
+from ._devices import Device, device_of
 from ._dtypes import Framework
 from ._futures import Watchers
+from ._native import Op
 from ._refs import MemoryInfo
 from ._sites import NO_SITE, Sites
 from .errors import InvalidArgumentError
@@ -42,7 +45,7 @@ class Session:
         self._connection.close()
         for watcher in list(self._watchers.values()):  # the progress thread has ended
             watcher()
-        _unpin()
+        self._watchers.lent.clear()
 
     @property
     def host(self) -> str:
@@ -63,6 +66,20 @@ class Session:
 
     def _choose(self, framework: Framework | None) -> str:
         return _dtypes.choose(framework or self._framework)
+
+    def _device(self, device: Any, framework: Framework | None) -> Device | None:
+        return None if device is None else device_of(device, self._choose(framework))
+
+    def _with_gpu(
+        self, start: Callable[..., Op], content: Content, lend: bool
+    ) -> Callable[..., Op]:
+        """The way to start a publish or a push whose content has a fence."""
+
+        def call(**arguments: Any) -> Op:
+            fenced = functools.partial(start, fence=content.fence, **arguments)
+            return self._watchers.lend(content, fenced) if lend else fenced()
+
+        return call
 
     def empty(
         self,
@@ -90,7 +107,7 @@ class Session:
     def share(self, module: Any) -> None:
         """Moves an nn.Module's parameters and buffers into shared memory, with ties and views.
 
-        Of a DTensor, it moves this rank's shard.
+        Of a DTensor, it moves this rank's shard. A module on a GPU can be lent as it is.
         """
         from ._sharing import share
 
@@ -101,10 +118,4 @@ class Session:
 
     def trim(self) -> None:
         """Gives unused shared memory back to the system."""
-        _unpin()
         self._connection.trim()
-
-
-def _unpin() -> None:
-    if cuda := sys.modules.get(f"{__package__}._cuda"):
-        cuda.unpin_all()

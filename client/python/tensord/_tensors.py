@@ -15,7 +15,8 @@ import numpy as np
 
 from . import _dtypes, _native
 from ._dtypes import BITS, KNOWN, RawTensor
-from ._places import RUN_MIN, Host, Place, Serialised, refuse_as_destination
+from ._gpu import LEGACY_STREAM, PER_THREAD_STREAM, on_gpu
+from ._places import Host, Place, Serialised, refuse_as_destination
 from ._shards import Shard, is_dtensor
 from ._tree import PLAIN_TYPES
 from .errors import InvalidArgumentError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _DLPACK_VERSION = 1, 1
 _DLPACK_READ_ONLY, _DLPACK_COPIED, _DLPACK_PADDED = 1, 2, 4
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
+_DLPACK_CUDA_DEVICES = (2, 13)  # the second is managed memory
 # Packages whose arrays must never change, although their DLPack capsules do not say so.
 _IMMUTABLE_PACKAGES = {"jax", "jaxlib", "pyarrow", "tensorflow"}
 
@@ -55,7 +57,9 @@ def is_tensor(value: Any) -> bool:
         return True
     if kind in PLAIN_TYPES or kind is dict:
         return False
-    if hasattr(value, "__dlpack__") or isinstance(value, Shard | RawTensor | np.generic | Place):
+    if isinstance(value, Shard | RawTensor | np.generic | Place):
+        return True
+    if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         return True
     try:
         memoryview(value)
@@ -139,20 +143,26 @@ def _numpy_place(array: Any, writable: bool) -> Place:
     return Host(_native.address(array), dtype, array.shape, array.strides, array)
 
 
-def _packed_place(padded: Any, dtype: int, writable: bool) -> Place:
+def _packed_place(padded: Any, dtype: int, writable: bool) -> Host:
     refuse_as_destination(writable, f"{_dtypes.NAMES[dtype]} with a whole byte for each element")
     data = _dtypes.packed(padded, dtype)
     return Host(_native.address(data), dtype, padded.shape, None, data)
 
 
 def _jax_place(array: Any, writable: bool) -> Place:
-    """NumPy gets a view of an array on the CPU, and a copy of one on other devices."""
+    """NumPy gets a view of an array on the CPU, and a copy of one that is not on one CUDA GPU."""
     refuse_as_destination(writable, "read-only or immutable, as a JAX array is")
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise InvalidArgumentError(
             "this JAX array lies on several hosts: publish a Shard of each addressable shard"
         )
     try:
+        device, *others = array.devices()
+        is_cuda = not others and device.platform == "gpu"
+        is_cuda = is_cuda and array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+        # JAX packs no narrow type as DLPack does, and shows no stream to come after.
+        if is_cuda and not BITS[_dtypes.number_of(array.dtype)] % 8:
+            return _dlpack_place(array.block_until_ready(), writable, is_ready=True)
         return _numpy_place(np.asarray(array), writable)
     except RuntimeError as error:  # it was donated or deleted
         raise InvalidArgumentError(f"a JAX array gave no data: {error}") from None
@@ -179,32 +189,43 @@ def _is_immutable(tensor: Any) -> bool:
     return False
 
 
-def _capsule_of(tensor: Any) -> object:
+def _capsule_of(tensor: Any, **options: int) -> object:
     try:
         try:
-            return tensor.__dlpack__(max_version=_DLPACK_VERSION)
+            return tensor.__dlpack__(max_version=_DLPACK_VERSION, **options)
         except TypeError:  # it is older than DLPack 1
-            return tensor.__dlpack__()
+            return tensor.__dlpack__(**options)
     except BufferError as error:
         raise InvalidArgumentError(f"a {type(tensor).__name__} gave no DLPack: {error}") from None
 
 
-def _dlpack_place(tensor: Any, writable: bool) -> Place:
+def _dlpack_place(tensor: Any, writable: bool, is_ready: bool = False) -> Place:
     if writable and _is_immutable(tensor):
         refuse_as_destination(writable, f"read-only or immutable, as a {type(tensor).__name__} is")
-    if tensor.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
-        if "torch" not in sys.modules:
-            raise InvalidArgumentError("tensors on a device move through PyTorch: import it first")
-        return place_of(sys.modules["torch"].from_dlpack(tensor), writable)
-    capsule = _capsule_of(tensor)
+    kind, number = tensor.__dlpack_device__()
+    if kind in _DLPACK_HOST_DEVICES:
+        return _capsule_place(tensor, _capsule_of(tensor), writable, on_host=True)
+    if kind in _DLPACK_CUDA_DEVICES:
+        # The producer makes the stream that we name wait for its work. This one waits for no other.
+        capsule = _capsule_of(tensor) if is_ready else _capsule_of(tensor, stream=PER_THREAD_STREAM)
+        place = _capsule_place(tensor, capsule, writable, on_host=False)
+        return on_gpu(place, PER_THREAD_STREAM, number)
+    if "torch" not in sys.modules:
+        raise InvalidArgumentError("tensors on such a device move through PyTorch: import it first")
+    return place_of(sys.modules["torch"].from_dlpack(tensor), writable)
+
+
+def _capsule_place(tensor: Any, capsule: object, writable: bool, on_host: bool) -> Host:
     address, dtype, shape, steps, flags = _native.dlpack(capsule)
     if flags & _DLPACK_COPIED:
         refuse_as_destination(writable, f"a {type(tensor).__name__}, which exports only a copy")
     if flags & _DLPACK_READ_ONLY or (
-        writable and 0 not in shape and not _native.is_writable(address)
+        writable and on_host and 0 not in shape and not _native.is_writable(address)
     ):
         refuse_as_destination(writable, "read-only")
     if flags & _DLPACK_PADDED and BITS[dtype] % 8:
+        if not on_host:
+            raise InvalidArgumentError("on a GPU, elements of less than a byte must be packed")
         padded = Host(address, _dtypes.UINT8, shape, steps, capsule)
         return _packed_place(padded.array(), dtype, writable)
     if steps is None:
@@ -214,6 +235,18 @@ def _dlpack_place(tensor: Any, writable: bool) -> Place:
             return Host(address, dtype, shape, None, capsule)
         raise InvalidArgumentError("elements of less than a byte must be contiguous")
     return Host(address, dtype, shape, [step * BITS[dtype] // 8 for step in steps], capsule)
+
+
+def _cuda_array_place(array: Any, interface: Mapping[str, Any], writable: bool) -> Place:
+    address, is_read_only = interface["data"]
+    if is_read_only:
+        refuse_as_destination(writable, "read-only")
+    if interface.get("mask") is not None:
+        raise InvalidArgumentError("a mask cannot move: pass the data and the mask apart")
+    dtype = _dtypes.number_of(np.dtype(interface["typestr"]))
+    place = Host(address, dtype, interface["shape"], interface.get("strides"), array)
+    # None says that no work is pending. Versions before 3 do not say.
+    return on_gpu(place, interface.get("stream", LEGACY_STREAM) or PER_THREAD_STREAM)
 
 
 def place_of(tensor: Any, writable: bool = False) -> Place:
@@ -231,6 +264,10 @@ def place_of(tensor: Any, writable: bool = False) -> Place:
         return _raw_place(tensor, writable)
     if isinstance(tensor, getattr(sys.modules.get("jax"), "Array", ())):
         return _jax_place(tensor, writable)
+    # It names the array's own stream, but has no word for types such as bfloat16.
+    interface = getattr(tensor, "__cuda_array_interface__", None)
+    if interface and not (interface["typestr"][1] == "V" and hasattr(tensor, "__dlpack__")):
+        return _cuda_array_place(tensor, interface, writable)
     if hasattr(tensor, "__dlpack__"):
         return _dlpack_place(tensor, writable)
     try:
@@ -239,8 +276,3 @@ def place_of(tensor: Any, writable: bool = False) -> Place:
         kind = type(tensor).__name__
         raise TypeError(f"a {kind} is no tensor: it has neither DLPack nor a buffer") from None
     return _numpy_place(np.asarray(buffer), writable)
-
-
-def source_view(place: Place) -> View | None:
-    """For a snapshot. NumPy copies a strided tensor faster than a list of ranges does."""
-    return place.view(RUN_MIN) if not isinstance(place, Host) or place.is_contiguous() else None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _native
+from ._casts import torch_dtype
 from ._dtypes import BITS, KNOWN
+from ._gpu import Convert, on_gpu
 from ._places import Host, Place, refuse_as_destination
 from .errors import InvalidArgumentError
 
@@ -95,6 +98,20 @@ def _holds_a_tensor(attribute: Any) -> bool:
     return any(isinstance(value, torch.Tensor) for value in values)
 
 
+def _on_gpu(tensor: Any, storage: object, convert: Convert | None = None) -> Host:
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    return on_gpu(strided(tensor, storage), stream, tensor.device.index, convert)
+
+
+def _converted(tensor: Any, dtype: int) -> Host | None:
+    """The GPU casts and transposes far faster than the host, if it has the memory and a kernel."""
+    try:
+        copy = tensor.new_empty(tensor.shape, dtype=torch_dtype(dtype)).copy_(tensor.detach())
+    except RuntimeError:
+        return None
+    return _on_gpu(copy, copy)
+
+
 def place_of(tensor: Any, writable: bool) -> Place:
     _check_whole(tensor)
     storage = check_storage(tensor)
@@ -102,10 +119,14 @@ def place_of(tensor: Any, writable: bool) -> Place:
         refuse_as_destination(writable, "a lazily conjugated or negated view")
         tensor = tensor.resolve_conj().resolve_neg()
         storage = storage_of(tensor)
-    if not tensor.is_cpu:
-        from ._cuda import Device
+    if tensor.is_cuda and torch.version.hip:
+        from ._rocm import Rocm
 
-        return Device(tensor)
+        return Rocm(tensor)
+    if tensor.is_cuda:
+        return _on_gpu(tensor, storage, functools.partial(_converted, tensor))
+    if not tensor.is_cpu:
+        raise InvalidArgumentError(f"tensors on {tensor.device} cannot move: use .cpu()")
     if writable and 0 not in tensor.shape and not _native.is_writable(tensor.data_ptr()):
         refuse_as_destination(writable, "read-only")
     return strided(tensor, storage)

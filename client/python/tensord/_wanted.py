@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _dtypes, _index, _tree
 from ._destinations import Destination, Destinations, Loadable, Target
+from ._devices import Device
 from ._files import File, open_output
+from ._gpu import Order
 from ._index import Choice, part_of
 from ._matching import Match
 from ._places import Place
 from ._sources import printable
-from ._tensors import mark_written
+from ._steps import Deadline, Steps
+from ._tensors import mark_written, place_of
 from .errors import InvalidArgumentError, NotFoundError
 
 if TYPE_CHECKING:
-    from ._native import Connection, Entry, Op, Part, Shape
+    from ._native import Connection, Entry, Fence, Op, Part, Shape, View
 
 ALONE = ""  # the key of a tensor that is in no group
 
@@ -33,11 +36,15 @@ class Staged(NamedTuple):
 class Plan:
     """How one publication reaches the reader. Parts without a view are new tensors."""
 
-    def __init__(self, match: Match, opened: Op) -> None:
+    def __init__(self, match: Match, opened: Op, order: Order) -> None:
         self.match, self._opened = match, opened
         self.parts: list[Part] = []
         self.staged: dict[object, Staged] = {}
         self.new: dict[str, tuple[int, Shape]] = {}
+        self.on_device: dict[str, Any] = {}  # new tensors that the framework has allocated,
+        self.order = order  # and the work that may still use their memory
+        self.fence: Fence | None = None  # for its reads
+        self.tied: dict[Entry, tuple[Any, View | None]] = {}
 
     @functools.cached_property
     def is_tree_or_shards(self) -> bool:
@@ -57,7 +64,10 @@ class Wanted:
         dim: int | Mapping[str, int] | None = None,
         strict: bool = True,
         cast: bool = False,
+        device: Device | None = None,
     ) -> None:
+        if device and isinstance(out, File):
+            raise InvalidArgumentError("a file is on no `device`")
         if isinstance(keys, str):
             raise InvalidArgumentError("`keys` is a list of keys, not one string")
         self.file = (out, open_output(out)) if isinstance(out, File) else None
@@ -65,7 +75,9 @@ class Wanted:
         self._root = self._destinations.root
         if keys is not None and type(self._root) not in (dict, Loadable):
             raise InvalidArgumentError("with `keys`, `out` must map its keys, or be a module")
-        self._framework, self._index, self._dim = framework, index, dim
+        self._framework = device.framework if device else framework
+        self._connection, self._device, self._index, self._dim = connection, device, index, dim
+        self.fence = self._destinations.fence
         self._strict, self._cast = strict, cast
 
     def alone(self) -> tuple[Any, Target | None]:
@@ -84,7 +96,7 @@ class Wanted:
         return self._dim not in (None, {})
 
     def check_in_place(self) -> None:
-        """Call it before each copy into a staged destination."""
+        """Call it before each copy into a staged destination, and at the end."""
         if resizable := self._destinations.resizable:
             resizable.check()
 
@@ -131,7 +143,7 @@ class Wanted:
     def plan(self, opened: Op, entries: dict[str, Entry], source_count: int = 1) -> Plan:
         """Checks the request against the sources."""
         tree, match = self._match(opened, entries)
-        plan = Plan(match, opened)
+        plan = Plan(match, opened, Order(self._connection))
         if type(tree) is _tree.Leaf:
             indexes = self._index_of_tensor(tree, source_count)
         else:
@@ -144,16 +156,28 @@ class Wanted:
                 self._add(plan, name, entry, indexes.get(name), destination)
         if self._cast and plan.staged:
             self._destinations.check_apart()
+        plan.fence = plan.order.fence() or self.fence
         return plan
+
+    def await_gpu(self, plan: Plan, deadline: Deadline) -> Steps[None]:
+        """Waits for the GPU work before this call, where the plan's reads would not."""
+        if self.fence and (plan.staged or plan.fence is not self.fence):
+            passing = self._destinations.order.passing(deadline.left())
+            yield passing
+            passing.check()
 
     def value(self, plan: Plan, read: Op) -> Any:
         """What the caller gets, once `read` has brought the parts."""
         tensors = {name: each.tensor for name, each in plan.match.wanted.items() if each}
+        tensors |= plan.on_device
         if plan.new:
             arrived, block = read.parts(), read.block()
             for name, (dtype, shape) in plan.new.items():
                 entry = dtype, shape, *arrived[name][2:]
-                tensors[name] = _dtypes.wrap(self._framework, entry, block, 0)
+                if self._device:
+                    tensors[name] = self._device.wrap(entry, block, 0)
+                else:
+                    tensors[name] = _dtypes.wrap(self._framework, entry, block, 0)
         return plan.match.value(tensors)
 
     def _index_of_tensor(self, name: str, source_count: int) -> Mapping[str, Any]:
@@ -191,13 +215,29 @@ class Wanted:
         if index is not None:
             choice, result = _index.choice_of(index, shape, _label(name))
         if not destination:
-            plan.new[name] = dtype, result
-            plan.parts.append(part_of(name, dtype, choice, None))
+            self._add_new(plan, name, (dtype, result, *entry[2:]), choice)
             return
         target = destination.targets[0]
         if target.dtype != dtype or target.shape != result:
             self._check(name, dtype, result, target.dtype, target.shape)
         _route(plan, name, dtype, choice, target)
+
+    def _add_new(self, plan: Plan, name: str, entry: Entry, choice: Choice | None) -> None:
+        dtype, shape, size, _ = entry
+        tied = plan.tied if choice is None and size else {}
+        if (
+            entry not in tied
+            and self._device
+            and (tensor := self._device.empty(dtype, shape)) is not None
+        ):
+            place = place_of(tensor, writable=True)
+            plan.order.add(place)
+            tied[entry] = tensor, place.destination()
+        if entry in tied:
+            plan.on_device[name], view = tied[entry]
+        else:
+            plan.new[name], view = (dtype, shape), None
+        plan.parts.append(part_of(name, dtype, choice, view))
 
     def _wants_pairs(self, plan: Plan, destination: Destination | None) -> bool:
         if destination:

@@ -17,7 +17,6 @@ from ._dtypes import Framework
 from ._files import File, input_of, open_output, store
 from ._futures import Watchers, in_background
 from ._observing import observed
-from ._places import wait_for
 from ._plan import Wave, in_one_piece
 from ._promise import Promise
 from ._queues import Queues
@@ -41,6 +40,7 @@ from ._steps import Request, Started, Steps, blocking, complete
 from ._subscription import Subscription
 from ._tensors import mark_written, plain
 from ._wanted import Wanted
+from ._warnings import warn
 from .errors import FailedPreconditionError, InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class Client(Queues):
         """Publishes a tensor, a mapping or a tree of them as one group, a `File`, or None.
 
         It takes a snapshot before it returns, in both forms. With `lend`, the tensors must be in
-        shared memory and stay unchanged until the result's `released` future is done. The tensor
+        shared or GPU memory, and stay unchanged until the result's `released` is done. The tensor
         waits for `readers`, or with `keep` for any number. `keep_last` drops all but that many
         steps of the name. `dtype` casts the floating tensors. `more` lets the request share one
         write with the next call. With `delta`, subscribers read only what has changed since this
@@ -140,8 +140,11 @@ class Client(Queues):
             raise InvalidArgumentError("a delta is made from snapshots, so it cannot be lent")
         view = None if is_rank or dtype is not None else plain(value)
         members: Group | None = None
+        publish, may_warn = self._connection.publish, bool(keep_last)
         if not (view or file):
             content = Content(self._connection, value, lend=lend, dtype=dtype, is_group=is_rank)
+            if content.fence:
+                publish, may_warn = self._with_gpu(publish, content, lend), True
             view = content.view
             if content.items is not None:
                 members = (
@@ -153,9 +156,8 @@ class Client(Queues):
         if group_metadata and not members:
             raise InvalidArgumentError("only a mapping of tensors has `group_metadata`")
         value_of: Any = functools.partial(Loan, self) if lend else ref_of
-        if keep_last:
+        if may_warn:
             value_of = functools.partial(with_warning, value_of)
-        publish = self._connection.publish
         if delta:  # with a sixteenth named argument, Python would build a dict for every call
             publish = functools.partial(publish, delta=True)
         op = publish(
@@ -248,6 +250,7 @@ class Client(Queues):
         wait_for_peer: bool = False,
         details: bool = False,
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
         site: Site | None = None,
         more: bool = False,
@@ -260,7 +263,8 @@ class Client(Queues):
         keys, and `cast` an `out` of another floating type. `keys` chooses from a group. `index`
         takes slices, integers or a list, as `numpy.s_[:, 4:8]`, and for a group maps keys to them.
         `newest` takes the highest step at or after `step`. `peek` does not count as a reader.
-        `mapped` gives the publisher's own memory, read-only, on the same host.
+        `mapped` gives the publisher's own memory, read-only, on the same host. `device` puts new
+        tensors on a GPU.
         """
         hosts = None
         if isinstance(source, _ONE_SOURCE):
@@ -271,10 +275,12 @@ class Client(Queues):
             )
         else:
             peer, reference, hosts = None, None, hosts_of(source)
-        if mapped and (peek or out is not None or keys is not None or index is not None):
+        target = None if device is None else self._device(device, framework)
+        is_whole = keys is None and index is None and not hosts and not target
+        if mapped and (peek or out is not None or not is_whole):
             raise InvalidArgumentError("a mapped receive takes the whole publication, as it lies")
         value_of: Callable[[Op], Any]
-        view, is_attended, is_whole = None, False, keys is None and index is None and not hosts
+        view, is_attended, receive = None, False, self._connection.receive
         if is_whole and out is None:
             value_of = functools.partial(_dtypes.wrap_result, self._choose(framework))
         elif is_whole and not cast and (view := plain(out, self._connection)):
@@ -291,6 +297,7 @@ class Client(Queues):
                 index=index,
                 strict=strict,
                 cast=cast,
+                device=target,
             )
             out, view, wave = (
                 (None, None, None) if hosts else in_one_piece(self._connection, wanted)
@@ -316,8 +323,11 @@ class Client(Queues):
                     wait_for_peer=wait_for_peer,
                     details=details,
                 )
-            is_attended = wave is not None
+            is_attended = bool(wave or wanted.fence)
             value_of = functools.partial(_filled, out, wave)
+            if wanted.fence:
+                receive = functools.partial(receive, fence=wanted.fence)
+                value_of = functools.partial(_filled_on_gpu, out, wanted)
         if view:
             mark_written(out)
         if details:
@@ -325,7 +335,7 @@ class Client(Queues):
         read = _native.READ if is_attended else _native.QUICK_READ
         mode = _native.PEEK if peek else _native.MAP if mapped else read
         # With a sixteenth named argument, Python would build a dict for the call.
-        op = self._connection.receive(
+        op = receive(
             site=site or self._here(),
             namespace=namespace,
             name=name,
@@ -369,6 +379,7 @@ class Client(Queues):
         wait_for_peer: bool = False,
         details: bool = False,
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
         site: Site | None = None,
     ) -> Steps[Any]:
@@ -394,6 +405,7 @@ class Client(Queues):
             dim=dim,
             strict=strict,
             cast=cast,
+            device=self._device(device, framework),
         )
         return _flows.gather(
             self._connection,
@@ -428,6 +440,7 @@ class Client(Queues):
         checksum: bool = False,
         priority: Priority = "normal",
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
     ) -> Subscription:
         """Yields a `Received` for the complete step that was published last, again and again.
@@ -444,6 +457,7 @@ class Client(Queues):
             index=index,
             strict=strict,
             cast=cast,
+            device=self._device(device, framework),
         )
         return Subscription(
             self,
@@ -466,11 +480,14 @@ class Client(Queues):
         priority: Priority = "normal",
         wait_for_peer: bool = False,
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """The pairs that `publish_stream` sends. `timeout` bounds the wait for each piece."""
+        target = self._device(device, framework)
         start = functools.partial(
             self._connection.receive_stream,
+            for_gpu=target is not None,
             site=self._here(),
             namespace=namespace,
             name=name,
@@ -480,7 +497,7 @@ class Client(Queues):
             priority=priority,
             wait_for_peer=wait_for_peer,
         )
-        return _flows.read_stream(start, self._choose(framework))
+        return _flows.read_stream(self._connection, start, self._choose(framework), target)
 
     def receive_file_stream(
         self,
@@ -524,6 +541,7 @@ class Client(Queues):
         priority: Priority = "normal",
         wait_for_peer: bool = False,
         framework: Framework | None = None,
+        device: Any = None,
         namespace: str | None = None,
     ) -> Steps[Any]:
         """Receives what all of `hosts` want, relaying it so that the source sends it only once.
@@ -542,6 +560,7 @@ class Client(Queues):
             self._connection,
             self._choose(framework),
             out,
+            device=self._device(device, framework),
             source=_key(source, name, step, namespace),
             chain={"hosts": list(hosts), "position": position, "patience": patience},
             site=self._here(),
@@ -649,8 +668,14 @@ def _filled(out: Any, wave: Wave | None, read: Op) -> Any:
     if read.entry() is None:
         return None
     if wave:
-        wait_for(wave.load())
+        wave.load()
     return out
+
+
+def _filled_on_gpu(out: Any, wanted: Wanted, read: Op) -> Any:
+    warn(read.warning())
+    wanted.check_in_place()
+    return _filled(out, None, read)
 
 
 def _with_details(value_of: Callable[[Op], Any], source: Any, read: Op) -> Received:
