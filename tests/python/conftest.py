@@ -9,11 +9,14 @@ import pytest
 import tensord
 
 pytest.register_assert_rewrite("support")
+from gpu_support import contexts, controls, export, gpu, other_gpu  # noqa: E402, F401
 
 
 MARKERS = {
     "conda": "needs conda-forge's PyTorch, Ray or safetensors",
     "debian": "needs running only once, with the system's Python",
+    "gpu": "needs CUDA's driver, or the test driver",
+    "test_driver": "needs the test driver's controls",
     "jax": "needs conda-forge's JAX",
     "rdma": "boots the lab",
 }

@@ -60,3 +60,15 @@ def test_what_jax_cannot_give_or_take_is_named(a, jax):
             a.publish("x", {"k": leaf})
     with pytest.raises(tensord.InvalidArgumentError, match="immutable"):
         a.receive("local", "x", out=jax.device_put(numbers(2)))
+
+
+def test_arrays_arrive_on_the_device_that_is_named(a, b, jax):
+    second, x = jax.devices()[1], numbers(3, 5)
+    ref = a.publish("x", {"x": x}, keep=True)
+    a.push("q", {"x": x})
+    for got in (
+        b.receive(ref, device=second),
+        b.receive(ref, device="cpu:1", framework="jax"),
+        b.pull(a.address, "q", device=second),
+    ):
+        assert got["x"].devices() == {second} and same(np.asarray(got["x"]), x)
