@@ -21,7 +21,7 @@ install: all
 	@ln -sf libtensord.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(LIBRARY_SONAME)"
 	@ln -sf $(LIBRARY_SONAME) "$(DESTDIR)$(LIBDIR)/libtensord.so"
 	@install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" client/lib/tensord.h
-	@install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/tensord" docs/c-api.md
+	@install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/tensord" docs/c-api.md docs/gpu.md
 	@install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/tensord/examples" examples/c/*.c
 	@$(call install_text,conf/tensord.pc.in,$(LIBDIR)/pkgconfig/tensord.pc)
 	@$(foreach unit,$(wildcard systemd/*),\
