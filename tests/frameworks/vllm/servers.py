@@ -42,6 +42,7 @@ class Server:
         self.url, self._log = f"http://127.0.0.1:{port}", log
         self.http = requests.Session()
         self.http.trust_env = False  # no proxy
+        self.http.headers["Connection"] = "close"  # the server hangs up after an error
         command = [Path(sys.executable).with_name("vllm"), "serve", folder, *flags]
         command += f"--host 127.0.0.1 --port {port} --tensor-parallel-size {tp}".split()
         command += "--served-model-name tiny --dtype float32 --enforce-eager --swap-space 0".split()

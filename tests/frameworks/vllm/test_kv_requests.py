@@ -109,6 +109,12 @@ def test_the_blocks_of_other_weights_are_refused(prefill, decode, log, monkeypat
     assert "its step of the weights is '0', and this engine's is '7'" in log.text
 
 
+def test_blocks_from_before_an_update_are_not_lent_as_new(prefill, decode):
+    params = prefill.prefill(PROMPT, lend=False)
+    _prefix_cache.reset(prefill.scheduler)
+    assert computed(prefill, decode, PROMPT, params) == 53
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -213,7 +219,6 @@ def test_a_dead_host_costs_only_its_own_requests(prefill, decode, simulate, star
         run([decode])
         lost = decode.add(prompt(7, 53), doomed.prefill(prompt(7, 53)), tokens=1)
         with frozen(daemon):
-            assert decode.has(lost)
             other = decode.add(PROMPT, prefill.prefill(PROMPT), tokens=1)
             run([prefill, decode], lambda: not decode.has(other))
             assert decode.has(lost)

@@ -190,6 +190,13 @@ def test_a_replica_offers_only_its_latest_step(trainer, receiver, hosts):
     assert trainer.receive([hosts[1].address], "toy-replica", 2)["w"][0, 0] == 99, "it is a copy"
 
 
+def test_a_large_transposed_weight_can_be_offered(trainer, receiver, hosts):
+    weight = torch.arange(2100 * 2100.0).view(2100, 2100)
+    trainer.publish("toy", {"w": weight}, keep=True)
+    update(receiver, Toy(lambda p, w: p.copy_(w.t()), weight.shape), trainer, offer="toy-replica")
+    assert torch.equal(trainer.receive([hosts[1].address], "toy-replica")["w"], weight)
+
+
 def test_an_update_waits_for_the_readers_of_an_offer(trainer, receiver, hosts):
     model, replica = Toy(), hosts[1].address
     publish(trainer, 1)
@@ -269,7 +276,7 @@ def test_options_may_be_strings():
 
 
 def worker_with(model, caching=False):
-    config = SimpleNamespace(
+    config = mock.MagicMock(
         model_config=PLAIN, cache_config=SimpleNamespace(enable_prefix_caching=caching)
     )
     return SimpleNamespace(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm.config import set_current_vllm_config
+
 import tensord
 
 from . import _prefix_cache, _receiver
@@ -30,7 +32,8 @@ class Weights:
                 )
             source = Source.of({"hosts": hosts, "name": name, "step": step, **options})
             model, config = self.model_runner.get_model(), self.vllm_config.model_config
-            return _receiver.of_worker().load(model, config, source, is_update=True)
+            with set_current_vllm_config(self.vllm_config):
+                return _receiver.of_worker().load(model, config, source, is_update=True)
         except tensord.Error as error:
             # vLLM stops at the first rank that raises, and would take the answers of later ranks
             # for those of its next call.

@@ -34,11 +34,14 @@ def of_engine(config: Any, layout: str) -> dict[str, str]:
 
 
 def of_prompt(request: Any, tokens: int) -> str:
-    """All of a request that the KV of its first `tokens` depends on."""
+    """All of a request that the KV of its first `tokens` depends on.
+
+    The salt also sets apart a request that began before an update of the weights.
+    """
     adapter = request.lora_request and request.lora_request.lora_name
     media = [each.identifier for each in request.mm_features or ()]
     digest = hashlib.sha256(array.array("q", request.prompt_token_ids[:tokens]))
-    digest.update(json.dumps([adapter, media]).encode())
+    digest.update(json.dumps([adapter, media, request.cache_salt]).encode())
     return f"{tokens} tokens, {digest.hexdigest()[:32]}"
 
 

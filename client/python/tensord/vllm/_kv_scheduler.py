@@ -47,6 +47,7 @@ class Scheduler:
         self._queued: dict[str, _Queued] = {}  # by request id; the others are by tag
         self._pulling: dict[str, _Pulling] = {}
         self._lending: dict[str, Any] = {}
+        self._to_lend: list[tuple[Any, Lease, Sequence[int], int, int]] = []
         self._local_tokens = 0
         self._orders = Orders()
 
@@ -62,6 +63,8 @@ class Scheduler:
 
     def take_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders()
+        # Only now, since the weights may have been updated after these requests finished.
+        orders.lend, self._to_lend = [self._move(*each) for each in self._to_lend], []
         return orders
 
     def admit(self, request: Any) -> None:
@@ -121,8 +124,7 @@ class Scheduler:
         if not (is_wanted and tokens and table):
             return False, None
         lease = Lease(self._engine, uuid.uuid4().hex, self._hosts)
-        move = self._move(request, lease, table[: self._blocks_for(tokens)], 0, tokens)
-        self._orders.lend.append(move)
+        self._to_lend.append((request, lease, table[: self._blocks_for(tokens)], 0, tokens))
         self._lending[tag] = request
         return True, {
             "do_remote_prefill": True,

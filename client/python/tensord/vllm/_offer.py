@@ -29,7 +29,8 @@ class Offer:
 
     def publish(self, name: str, step: int, origin: str, pieces: list[Piece], lend: bool) -> None:
         """All ranks call it. Each round of a rank counts as a rank of the publication."""
-        rounds = in_rounds(list({(each.weight.key, each.box): each for each in pieces}.values()))
+        distinct = {(each.weight.key, each.box): each for each in pieces}.values()
+        rounds = in_rounds([self._lendable(each) if lend else each for each in distinct])
         boxes = [sorted((k, s.offset, *s.tensor.shape) for k, s in each.items()) for each in rounds]
         layouts = self._ranks.gather((len(rounds), _digest(boxes)))
         counts = [count for count, _ in layouts]
@@ -61,6 +62,13 @@ class Offer:
         for ref in self._refs if self._is_lent else ():
             ref.released.exception()
         self._refs = []
+
+    def _lendable(self, piece: Piece) -> Piece:
+        """A weight that the loader has transposed would be lent element by element."""
+        tensor = piece.tensor
+        if tensor.dim() == 0 or tensor.stride(-1) == 1:
+            return piece
+        return piece._replace(tensor=self._td.empty(tensor.shape, tensor.dtype).copy_(tensor))
 
     def _renew(self, withdrawn: threading.Event) -> None:
         while not withdrawn.wait(_LIFETIME / 4):

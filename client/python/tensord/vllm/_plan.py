@@ -35,7 +35,7 @@ class _Copy(NamedTuple):
 
 
 class Plan(TorchDispatchMode):
-    """`read` fills and returns a new tensor for a shard. With `keep`, `taken` has all of those."""
+    """`read` returns a box at once, in a new tensor. With `keep`, `taken` has all of those."""
 
     def __init__(self, read: Callable[[Weight, Box], Any], *, keep: bool) -> None:
         super().__init__()
@@ -123,8 +123,10 @@ def _is_always_view(func: Any) -> bool:
 
 
 def _has_memory(value: Any) -> bool:
-    is_real = isinstance(value, torch.Tensor) and not isinstance(value, StandIn)
-    return is_real and not (torch.nn.parameter.is_lazy(value) or value.is_meta or 0 in value.shape)
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    is_wrapper = torch._C._dispatch_keys(value).has(torch.DispatchKey.Python)  # as stand-ins are
+    return not (is_wrapper or value.is_meta or 0 in value.shape)
 
 
 def _span_of(tensor: Any) -> tuple[int, int]:

@@ -80,12 +80,14 @@ class Receiver:
                 f"with {config.quantization}"
             )
 
+        on_cpu = {each.is_cpu for each in model.parameters()}
+        lend = is_plain and len(on_cpu) == 1  # offloaded parameters stay in vLLM's own memory
+
         def fill() -> list[Piece]:
             self._offer.withdraw()
-            if self._offered_as and is_plain and model is not self._shared_model:
+            if self._offered_as and lend and on_cpu == {True} and model is not self._shared_model:
+                self._td.share(model)
                 self._shared_model = model
-                if all(each.is_cpu for each in model.parameters()):
-                    self._td.share(model)
             plan = Plan(reader.read_box, keep=bool(self._offered_as))
             with _layerwise(model, config) if is_layerwise else contextlib.nullcontext():
                 loaded = plan.run(model, info.contents or {})
@@ -98,7 +100,7 @@ class Receiver:
         pieces = self.ranks.together(fill)
         _identity.weights_step = str(info.step)
         if self._offered_as:
-            self._offer.publish(self._offered_as, info.step, reader.origin, pieces, lend=is_plain)
+            self._offer.publish(self._offered_as, info.step, reader.origin, pieces, lend)
         _log.info("loaded step %d of %r: %d bytes", info.step, source.name, reader.moved_bytes)
         return {
             "step": info.step,

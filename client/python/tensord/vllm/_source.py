@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 import tensord
 
 from ._stand_in import Box, Weight
@@ -71,8 +69,7 @@ class Reader:
         self.moved_bytes = self.saved_bytes = 0
 
     def read_box(self, weight: Weight, box: Box) -> Any:
-        with torch.device("cpu"):
-            tensor = self._td.empty(box.shape, weight.whole.dtype)
+        tensor = self._td.empty(box.shape, weight.whole.dtype)
         self._read({weight.key: weight.shard(tensor, box)})
         return tensor
 
