@@ -8,6 +8,7 @@ from simulated import run
 from tensord.vllm import _cache
 from tensord.vllm._pages import Pages
 from tiny_llama import prompt
+from vllm.platforms import current_platform
 
 
 def hand_over(prefill, decode):
@@ -82,6 +83,18 @@ def test_blocks_of_unknown_order_need_equal_sizes(
     monkeypatch.setattr(_cache, "_PLAIN_CACHE_TYPES", set())
     assert hand_over(simulate(*[hosts[0]] * 2), simulate(*[hosts[1]] * decode_size)) == computed
     assert ("at tensor-parallel size 2" in log.text) == (computed > 1)
+
+
+def test_on_rocm_prefill_publishes_a_copy(simulate, hosts, monkeypatch):
+    monkeypatch.setattr(current_platform, "is_rocm", lambda: True)
+    prefill, decode = simulate(hosts[0], hosts[0]), simulate(hosts[1], hosts[1])
+    params = prefill.prefill(prompt(1, 53))
+    run([prefill])
+    for worker in prefill.workers:
+        worker.layers[0].cache.zero_()
+    name = decode.add(prompt(1, 53), params, tokens=1)
+    run([decode])
+    assert decode.computed[name] == 1
 
 
 @pytest.mark.parametrize("cache", [[torch.zeros(4, 4)], torch.zeros(4, 4)], ids=["mamba", "flat"])

@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vllm.platforms import current_platform
+
 import tensord
 
 from . import _identity
@@ -34,6 +36,7 @@ class Worker:
         self._lease_duration = seconds_of(config, "kv_lease_duration")
         self._timeout = seconds_of(config, "kv_load_timeout")
         self._ranks = ranks
+        self._can_lend = not current_platform.is_rocm()  # or else it publishes a copy
         self._td = td = tensord.connect(process=f"vllm rank {ranks.rank}")
         move_to_shared_memory(td, caches.values())
         self._cache = Cache(config, caches, block_count, ranks)
@@ -90,7 +93,7 @@ class Worker:
         return self._td.publish_async(
             move.lease.name,
             self._cache.shards(move.blocks, move.first, move.total),
-            lend=True,
+            lend=self._can_lend,
             ttl=self._lease_duration,
             rank=self._ranks.rank,
             ranks=self._ranks.count,
@@ -100,9 +103,12 @@ class Worker:
 
     def _look_at_loan(self, move: Move, publishing: tensord.Future[tensord.Ref]) -> None:
         try:
-            if not (publishing.done() and (released := publishing.result().released).done()):
+            if not publishing.done():
                 return
-            if (reason := released.result()) != "declined":
+            ref = publishing.result()
+            if self._can_lend and not ref.released.done():
+                return
+            if self._can_lend and (reason := ref.released.result()) != "declined":
                 raise tensord.AbortedError(f"the lease of the blocks has ended: {reason}")
         except tensord.Error as error:
             self._end_loan(move, error)

@@ -10,6 +10,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.platforms import current_platform
+
 import tensord
 
 from . import _identity
@@ -81,7 +83,8 @@ class Receiver:
             )
 
         on_cpu = {each.is_cpu for each in model.parameters()}
-        lend = is_plain and len(on_cpu) == 1  # offloaded parameters stay in vLLM's own memory
+        # Neither ROCm's memory nor that of offloaded parameters can be lent.
+        lend = is_plain and len(on_cpu) == 1 and not current_platform.is_rocm()
 
         def fill() -> list[Piece]:
             self._offer.withdraw()
