@@ -51,7 +51,7 @@ static void report(void *daemon, const struct failure *failure)
 
 static void note_staged(void *daemon, enum staged_reason reason, const char *why)
 {
-    staged_note(daemon_context(daemon), reason, why);
+    staged_note(daemon_context(daemon), reason, why, NULL);
 }
 
 static struct bytes answer_ask(void *daemon, struct account *account, struct bytes question,

@@ -7,8 +7,6 @@
 #include "daemon/report/staged_notes.h"
 #include "daemon/transport/verbs/proof.h"
 
-#include <inttypes.h>
-
 #define GPUS_PER_CLIENT 64
 
 static struct gpu *find_gpu(const struct client *client, const struct pci_address *address,
@@ -117,20 +115,16 @@ void client_note_gpu(struct client *client, const Pb__GpuNote *note)
                                     ? (enum staged_reason)note->reason
                                     : STAGED_NO_SUPPORT;
     struct error why;
-    error_set(&why, STATUS_OK, "%s (pid %" PRIu32 ")%s%.*s: %.*s", client->process,
-              client->caller.pid, note->gpu.len ? " on GPU " : "", BYTES_FORMAT(text_of(note->gpu)),
-              BYTES_FORMAT(text_of(note->text)));
-    staged_note(client_context(client), reason, why.message);
+    error_set(&why, STATUS_OK, "%.*s", BYTES_FORMAT(text_of(note->text)));
+    struct pci_address address;
+    bool names_gpu = pci_address_parse(bytes_from_proto(note->gpu), &address, &(struct error){0});
+    if (names_gpu)
+        error_prefix(&why, "GPU %s", address.text);
+    staged_note(client_context(client), reason, why.message, &client->caller);
 
     /* Only the client can see that what an adapter wrote did not arrive. */
-    struct pci_address address;
-    size_t ignored;
-    struct gpu *gpu =
-        reason == STAGED_FAILED_PROOF &&
-                pci_address_parse(bytes_from_proto(note->gpu), &address, &(struct error){0})
-            ? find_gpu(client, &address, &ignored)
-            : NULL;
-    if (gpu && gpu->proven_count) {
+    struct gpu *gpu = names_gpu ? find_gpu(client, &address, &(size_t){0}) : NULL;
+    if (gpu && gpu->proven_count && reason == STAGED_FAILED_PROOF) {
         gpu->proven_count = 0;
         gpu_note_failure(gpu, why.message);
     }

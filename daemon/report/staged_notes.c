@@ -1,5 +1,6 @@
 #include "daemon/report/staged_notes.h"
 
+#include "common/error.h"
 #include "common/json.h"
 #include "common/text.h"
 #include "daemon/report/log.h"
@@ -21,7 +22,8 @@ static bool is_expected(enum staged_reason reason)
     return reason == STAGED_SWITCHED_OFF || reason == STAGED_SAME_HOST || reason == STAGED_CHECKSUM;
 }
 
-void staged_note(struct context *context, enum staged_reason reason, const char *why)
+void staged_note(struct context *context, enum staged_reason reason, const char *why,
+                 const struct caller *teller)
 {
     struct staged_note *note = &context->staged_notes[reason];
     uint64_t count = ++context->counters.staged[reason];
@@ -31,9 +33,12 @@ void staged_note(struct context *context, enum staged_reason reason, const char 
     if (note->logged_at && time - note->logged_at < LOG_INTERVAL)
         return;
     note->logged_at = time;
+    struct error source = {0};
+    if (teller)
+        error_set(&source, STATUS_OK, ", says %s (pid %" PRIu32 ")", teller->process, teller->pid);
     log_message(is_expected(reason) ? LEVEL_INFO : LEVEL_WARNING,
-                "GPU memory is staged through host memory (%s, %" PRIu64 " so far): %s",
-                names[reason], count, note->latest);
+                "GPU memory is staged through host memory (%s, %" PRIu64 " so far): %s%s",
+                names[reason], count, note->latest, source.message);
 }
 
 json_t *staged_describe(const struct context *context)

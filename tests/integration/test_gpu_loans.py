@@ -233,7 +233,8 @@ def test_the_log_status_and_metrics_say_why_it_was_staged(local):
     for _ in range(3):
         loan.finish(loan.start())
     loan.lender.start(gpu_note={"reason": 2, "gpu": b"0000:17:00.0", "text": b"no \x1b[2Jpin"})
-    daemon.wait_for_log(r"\(failed_pin, 1 so far\): gpu-client .* on GPU 0000:17:00.0: no ")
+    daemon.wait_for_log(r"\(failed_pin, 1 so far\): GPU 0000:17:00.0: no .*pin, says gpu-client")
+    assert "gpu-client" not in str(daemon.status()["gpu"]), "other users can read that"
     assert daemon.log.count("switched_off") == 1
     text = daemon.ctl("status").stdout
     assert "gpu.direct = no" in text and "\x1b" not in text + daemon.log
