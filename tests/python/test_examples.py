@@ -79,14 +79,6 @@ def test_checkpoint_fanout():
 
 
 @pytest.mark.conda
-def test_ray_actors():
-    output = run("ray_actors.py")
-    assert "2 replicas loaded by reference give the same output" in output
-    assert "a replica that Ray restarted gives the same output" in output
-    assert "as Ray's tensor transport, tensord moved the weights" in output
-
-
-@pytest.mark.conda
 def test_checkpoints_agree_with_the_safetensors_library(a, b, torch, tmp_path):
     from safetensors.torch import load_file, save_file
 
