@@ -1,5 +1,6 @@
 """Sets up vLLM to run on a CPU without its kernels, here and in the servers that tests start."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -24,7 +25,7 @@ def pytest_configure(config):
     # conda-forge lacks this, which adds only the metrics of HTTP.
     stub = "from unittest.mock import MagicMock as Instrumentator\n"
     (home / "prometheus_fastapi_instrumentator.py").write_text(stub)
-    sys.path.append(str(home))
+    sys.path += [str(home), str(HERE.parents[1] / "python")]  # for its `support`
     os.environ.pop("XDG_CONFIG_HOME", None)
     os.environ.update(
         HOME=str(home),
@@ -66,8 +67,8 @@ def start_daemon(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hosts(start_daemon):
-    with start_daemon() as first, start_daemon() as second, start_daemon() as third:
-        yield first, second, third
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(start_daemon()) for _ in range(3)]
 
 
 @pytest.fixture(scope="session")

@@ -5,12 +5,9 @@ soon as any request decodes from a wrong block.
 """
 
 import concurrent.futures
-import contextlib
 import copy
 import functools
 import itertools
-import os
-import signal
 import threading
 import time
 import zlib
@@ -64,15 +61,6 @@ def on_ranks(daemons, work):
         concurrent.futures.ThreadPoolExecutor(len(daemons)) as pool,
     ):
         return list(pool.map(run, range(len(daemons))))
-
-
-@contextlib.contextmanager
-def frozen(daemon):
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 @functools.cache

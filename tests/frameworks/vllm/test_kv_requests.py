@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import tensord
 from layouts import BLOCK
-from simulated import LAYERS, WIDTH, frozen, run
+from simulated import LAYERS, WIDTH, run
+from support import frozen
 from tensord.vllm import _identity, _kv_scheduler, _kv_worker, _prefix_cache
 from tensord.vllm._lease import Lease
 from tiny_llama import prompt

@@ -14,7 +14,8 @@ from unittest import mock
 import pytest
 import tensord
 import torch
-from simulated import frozen, on_ranks, run
+from simulated import on_ranks
+from support import await_parked, frozen
 from tensord.vllm import Weights, _identity, _plugin, _prefix_cache, _receiver
 from tensord.vllm._ranks import Ranks
 from tensord.vllm._receiver import Receiver
@@ -206,7 +207,7 @@ def test_an_update_waits_for_the_readers_of_an_offer(trainer, receiver, hosts):
     with hosts[2].connect() as reader, hosts[1].connect() as td:
         reader.receive(replica, offered["name"], 1)
         reading = reader.receive_async(replica, offered["name"], 2)
-        run([], lambda: td.status()["counters"]["parked_requests"])
+        await_parked(td)
         with frozen(hosts[2]):
             update(receiver, model, trainer)
             publish(trainer, 3)
