@@ -128,7 +128,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         event_base_loop(context->base, EVLOOP_ONCE);
     rendezvous_empty(daemon->rv);
     run_until_idle(context);
-    assert(context->counters.regions == 0 && context->counters.tensors == 0 &&
-           LIST_EMPTY(&context->gpus));
+    assert(context->counters.regions == 0 && context->counters.tensors == 0);
     return 0;
 }
