@@ -122,7 +122,8 @@ static void judge(const struct gpu_findings *findings, const struct found_gpu *g
     *verdict = (struct verdict){.path = "staged", .is_fault = true};
     if (!findings->rails.count) {
         why = "the daemon uses no RDMA port";
-        verdict->change = "the direct path needs one";
+        verdict->change =
+            "the direct path needs an active one, and daemon.transport = auto or rdma";
     } else if (!gpu->nearest.rails) {
         why = "only the CPU joins it to the adapters in use";
         verdict->change = "the direct path needs one behind the GPU's PCI switch, in rdma.device";
