@@ -67,6 +67,18 @@ def test_a_mismatch_shows_both_lines(run_job, hosts, shape, dtype, text):
     assert "could not send to rank 1: rank 1 has left the group at" in senders
 
 
+def large_mismatch(rank):
+    if rank == 0:
+        return error_of(dist.send, torch.empty(9 << 20), 1)  # sends much
+    return error_of(dist.recv, torch.empty(10 << 20), 0)
+
+
+@pytest.mark.slow
+def test_a_mismatch_of_large_tensors_shows_the_senders_line(run_job, hosts):
+    error = run_job(large_mismatch, hosts[:2])[1]
+    assert all(each in error for each in (str(9 << 20), str(10 << 20), marked_line("sends much")))
+
+
 def one_fails(rank, how):
     x = torch.ones(1)
     dist.barrier()

@@ -7,7 +7,7 @@ import contextlib
 import time
 from typing import Any
 
-from .. import DeadlineExceededError, Future, NotFoundError, UnavailableError
+from .. import DeadlineExceededError, Future, InvalidArgumentError, NotFoundError, UnavailableError
 from ._peer import Peer, is_done_within, is_from_rank, where_are
 
 POLL_INTERVAL = 0.05  # between looks at whether the other rank is still there
@@ -71,13 +71,23 @@ class Receive(Message):
         self.peer = peer
         self.future = peer.td.receive_async(peer.address, name, out=tensor, timeout=peer.timeout)
 
+    def finish(self, deadline: float) -> str | None:
+        was_pending = not self.future.done()
+        if not (fault := super().finish(deadline)) and was_pending:
+            # A daemon holds the confirmation of a small read back for milliseconds, unless a
+            # request goes the same way. The sender is waiting for it.
+            self.peer.look()
+        return fault
+
     def stop(self) -> None:
         self.future.cancel()
         self.future.exception()
 
     def fault(self) -> str | None:
         error = self.future.exception()
-        if isinstance(error, DeadlineExceededError) and not is_from_rank(error):
+        is_late = isinstance(error, DeadlineExceededError) and not is_from_rank(error)
+        # The mismatch of a large tensor is found in this process, so no daemon reports the send.
+        if is_late or (isinstance(error, InvalidArgumentError) and not error.report):
             return f"{error}\n{where_are([self.peer])}"
         if isinstance(error, UnavailableError) and (end := self.peer.end):
             return end.text  # which its daemon is no longer there to say

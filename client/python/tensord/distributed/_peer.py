@@ -35,11 +35,14 @@ class Peer:
                 self.look()
         return self.end
 
-    def look(self) -> Future[Any]:
+    def look(self) -> None:
         self._looked_at = time.monotonic()
         self._look = self.ask("end", wait=False, timeout=self.timeout)
         self._look.add_done_callback(self._learn)
-        return self._look
+
+    def await_look(self) -> None:
+        if self._look:
+            is_done_within(self._look, ANSWER_TIMEOUT / 10)
 
     def ask(self, name: str, step: int = 0, **options: Any) -> Future[Any]:
         return self.td.receive_async(self.address, self.prefix + name, step, **options)

@@ -51,6 +51,8 @@ class Presence:
             error = None
         with contextlib.suppress(Error):  # without a daemon there is nobody to tell
             if error is None:
+                for peer in self.partners.copy():
+                    peer.await_look()  # or the daemons would log that it was cut short
                 self._tell("end", 0, sys._getframe(), self._timeout)
             self._promise.__exit__(None, error, None)
             with contextlib.suppress(NotFoundError):
@@ -78,8 +80,11 @@ class Presence:
                     self._answer(step)
 
     def _answer(self, step: int) -> None:
-        for look in [peer.look() for peer in self.partners.copy()]:
-            is_done_within(look, ANSWER_TIMEOUT / 10)
+        partners = self.partners.copy()
+        for peer in partners:
+            peer.look()
+        for peer in partners:
+            peer.await_look()
         frames = sys._current_frames()
         frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
         self._tell("where", step, frame, ANSWER_TIMEOUT)
