@@ -5,6 +5,7 @@
 #include "client/lib/op/thread.h"
 #include "client/lib/op/wait.h"
 #include "client/lib/tensor/cache.h"
+#include "client/lib/tensor/gpu_loan.h"
 #include "common/tensor.h"
 
 #include <errno.h>
@@ -118,6 +119,8 @@ static void end_all(tensord_client *client)
     client->state = CLIENT_LINGERING;
     client->wake_is_pending = true;
     connection_forget_dying(connection);
+    if (client->memory.mappings.count)
+        gpu_loans_withdraw(client);
     request_on_loss(connection, connection->epoch, LOSS_CLOSED);
     exports_forget(client);
     memory_close(&client->memory);

@@ -1009,14 +1009,16 @@ tensord_status tensord_stream_read(tensord_op *op, tensord_op **piece, tensord_e
  *
  * With TENSORD_GPU, the data and the destinations of a publish, push, receive, gather or broadcast
  * may be any mixture of host memory and CUDA's, on any of the process's GPUs. The library touches
- * them only after the work that `stream` had at the call, and waits for no other. A stream that is
- * capturing a graph is refused. docs/gpu.md says how the bytes travel.
+ * GPU memory only after the work that `stream` had at the call, and waits for no other. Host
+ * memory, pinned or not, must be ready at the call. A stream that is capturing a graph is refused.
+ * docs/gpu.md says how the bytes travel.
  *
  * A snapshot is whole when the call returns. A receive ends once its bytes are on the GPU, and
  * counts only then; its result has no group, and TENSORD_MAY_ALLOCATE is refused. A loan needs no
  * shared memory. It must stay allocated and unchanged until its release, even if its operation has
- * been freed, and it ends with its client. It gives the client a progress thread if it has none.
- * Close clients before you destroy or reset a context.
+ * been freed. It ends with its client, but with TENSORD_RELEASE_UNKNOWN if adapters could read it.
+ * It gives the client a progress thread if it has none. Before you destroy or reset a context,
+ * close the clients that have used it, and free their operations, blocks and fences.
  *
  * A receive without a destination, a pull and a stream that is being received take the flag too.
  * It puts their results in blocks that tensord_copy moves to a GPU at full speed. */

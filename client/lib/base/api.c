@@ -47,6 +47,12 @@ tensord_error *api_error_copy(const tensord_error *error)
                          bytes_of_string(error->report), bytes_of_string(error->json));
 }
 
+tensord_error *api_error_reword(const tensord_error *cause, const struct error *error)
+{
+    return api_error_new(error->status, bytes_of_string(error->message),
+                         bytes_of_string(cause->report), bytes_of_string(cause->json));
+}
+
 tensord_status api_fail(const struct error *error, tensord_error **error_out)
 {
     if (error_out)

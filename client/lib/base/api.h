@@ -13,6 +13,9 @@ tensord_error *api_error_new(enum status status, struct bytes message, struct by
 tensord_error *api_error_of(const struct error *error);
 tensord_error *api_error_copy(const tensord_error *error);
 
+/* `error`, with the report of its cause. */
+tensord_error *api_error_reword(const tensord_error *cause, const struct error *error);
+
 /* Gives `error` to a caller who wants it, and returns its status. */
 tensord_status api_fail(const struct error *error, tensord_error **error_out);
 

@@ -355,9 +355,7 @@ static void fail_for_gap(tensord_op *op, const struct error *gap, tensord_error 
     struct error error;
     error_set(&error, (enum status)tensord_error_status(cause), "%s: %s", gap->message,
               tensord_error_message(cause));
-    flow_fail_with(op, api_error_new(error.status, bytes_of_string(error.message),
-                                     bytes_of_string(tensord_error_report(cause)),
-                                     bytes_of_string(tensord_error_json(cause))));
+    flow_fail_with(op, api_error_reword(cause, &error));
     tensord_error_free(cause);
 }
 

@@ -42,9 +42,11 @@ struct slice {
 
 struct gpu_read {
     struct flow flow;
+    tensord_op *op;
     enum gpu_read_phase phase;
     bool has_tried_export;
     bool waits_for_window;
+    LIST_ENTRY(gpu_read) in_line;
 
     struct tensord_receive_options wanted; /* with lists of its own, and no `data` */
     uint64_t room;
@@ -108,18 +110,21 @@ static struct slice *add_slice(tensord_op *op, uint64_t bytes)
 }
 
 /* The reads of one gather take turns in its window. */
-static void wake_next_in_line(const tensord_op *op)
+static void set_waiting(struct gpu_read *read, bool waits)
 {
-    tensord_op *sibling;
-    if (!op->parent)
-        return;
-    TAILQ_FOREACH (sibling, &op->parent->children, siblings) {
-        if (sibling->type == op->type && read_of(sibling)->waits_for_window &&
-            sibling->state == OP_ASKED) {
-            read_of(sibling)->waits_for_window = false;
-            flow_wake(sibling);
-            return;
-        }
+    if (waits && !read->waits_for_window)
+        LIST_INSERT_HEAD(&op_root(read->op)->window_line, read, in_line);
+    else if (!waits && read->waits_for_window)
+        LIST_REMOVE(read, in_line);
+    read->waits_for_window = waits;
+}
+
+static void wake_next_in_line(tensord_op *op)
+{
+    struct gpu_read *next = LIST_FIRST(&op_root(op)->window_line);
+    if (next) {
+        set_waiting(next, false);
+        flow_wake(next->op);
     }
 }
 
@@ -171,7 +176,8 @@ static void fill_window(tensord_op *op)
     struct gpu_read *read = read_of(op);
     while (read->unasked && read->asked - read->landed < SLICES_IN_FLIGHT && !read->flow.failure) {
         uint64_t bytes = MIN(read->unasked, read->slice_bytes);
-        if ((read->waits_for_window = !window_has_room(op, bytes)))
+        set_waiting(read, !window_has_room(op, bytes));
+        if (read->waits_for_window)
             return;
         read->unasked -= bytes;
         struct slice *slice = add_slice(op, bytes);
@@ -343,6 +349,21 @@ static void move_slices(tensord_op *op)
     }
 }
 
+/* It was dropped, or died with its lender, which would abort a plain receive in its middle too. */
+static bool has_lost_its_share(const struct gpu_read *read, const tensord_op *failed)
+{
+    return read->claim && read->claim->state == OP_STANDING &&
+           tensord_error_status(failed->error) == TENSORD_NOT_FOUND;
+}
+
+static void fail_as_aborted(tensord_op *op, const tensord_op *failed)
+{
+    struct error error;
+    error_set(&error, STATUS_ABORTED, "\"%s\" has gone while it was being read: %s", op->key.name,
+              tensord_error_message(failed->error));
+    flow_fail_with(op, api_error_reword(failed->error, &error));
+}
+
 /* Another reader has taken what the look found, or it was evicted. A plain receive that had come a
  * moment later would wait for the next. */
 static bool may_start_over(const tensord_op *op, const tensord_op *failed)
@@ -350,7 +371,8 @@ static bool may_start_over(const tensord_op *op, const tensord_op *failed)
     const struct gpu_read *read = read_of(op);
     return read->look && failed != read->look && !op->key.publication &&
            tensord_error_status(failed->error) == TENSORD_NOT_FOUND &&
-           read->look->key.publication != read->lost_publication;
+           read->look->key.publication != read->lost_publication &&
+           (op->flags & TENSORD_NEWEST || !has_lost_its_share(read, failed));
 }
 
 static void start_over(tensord_op *op)
@@ -377,6 +399,8 @@ static void on_failure(tensord_op *op, const tensord_op *failed)
         read_through_window(op);
     } else if (read->phase == READ_STARTING_OVER || may_start_over(op, failed)) {
         start_over(op);
+    } else if (has_lost_its_share(read, failed)) {
+        fail_as_aborted(op, failed);
     } else {
         flow_fail_with(op, api_error_copy(failed->error));
     }
@@ -399,6 +423,7 @@ static void advance(tensord_op *op)
 
 static void clean_up(tensord_op *op)
 {
+    set_waiting(read_of(op), false);
     if (read_of(op)->flow.running)
         return;
     forget_slices(op);
@@ -477,6 +502,7 @@ static bool start(tensord_op *op, const void *argument, struct error *error)
 {
     const struct tensord_receive_options *options = argument;
     flow_init(op, options->timeout_ns);
+    read_of(op)->op = op;
     if (op->flags & TENSORD_MAY_ALLOCATE)
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "no new block can stand in for a destination in GPU memory");

@@ -71,6 +71,15 @@ static struct gpu *find_or_open(struct gpus *gpus, const struct gpu_driver *driv
         free(gpu);
         return NULL;
     }
+    /* Memory without a context has the primary one, which other memory may have brought. */
+    struct gpu *known;
+    SLIST_FOREACH (known, &gpus->all, links) {
+        if (known->device.context == gpu->device.context) {
+            known->device.has_retained_context = true;
+            free(gpu);
+            return known;
+        }
+    }
     SLIST_INSERT_HEAD(&gpus->all, gpu, links);
     return gpu;
 }

@@ -4,6 +4,18 @@
 #include "client/lib/op/proof.h"
 #include "client/lib/op/staging.h"
 
+/* Takes over `block`. */
+static void replace_block(struct segment *segment, tensord_block *block)
+{
+    block_unref(segment->block);
+    segment->block = block;
+}
+
+static bool stays_in_gpu(const struct segment *segment)
+{
+    return segment->gpu && segment->block;
+}
+
 static bool export_segment(tensord_op *op, struct segment *segment, Pb__GpuNote__Reason *reason,
                            struct error *why_not)
 {
@@ -23,11 +35,9 @@ static bool export_segment(tensord_op *op, struct segment *segment, Pb__GpuNote_
     tensord_block *block = span_of(&segment->range, &span, why_not)
                                ? exports_get(op->client, gpu, low, span.high, why_not)
                                : NULL;
-    if (!block)
-        return false;
-    block_unref(segment->block);
-    segment->block = block;
-    return true;
+    if (block)
+        replace_block(segment, block);
+    return block;
 }
 
 bool direct_export(tensord_op *op, struct error *error)
@@ -40,8 +50,12 @@ bool direct_export(tensord_op *op, struct error *error)
          segment++) {
         Pb__GpuNote__Reason reason;
         struct error why_not;
-        if (!segment->gpu || !segment->block || export_segment(op, segment, &reason, &why_not))
+        if (!stays_in_gpu(segment) || export_segment(op, segment, &reason, &why_not))
             continue;
+        /* They may have taken the descriptors that staging needs. */
+        for (struct segment *earlier = layout->segments; earlier < segment; earlier++)
+            if (stays_in_gpu(earlier))
+                replace_block(earlier, block_ref(&op->client->memory.on_gpu.whole));
         if (setting == PB__WELCOME__GPU_DIRECT__REQUIRED)
             return error_set(error, STATUS_FAILED_PRECONDITION, "gpu.direct is required, but %s",
                              why_not.message);
@@ -50,6 +64,17 @@ bool direct_export(tensord_op *op, struct error *error)
     }
     layout->is_exported = true;
     return true;
+}
+
+void direct_inherit(tensord_op *op)
+{
+    struct layout *layout = &op->layout;
+    const struct layout *exported = &op->parent->layout;
+    AUDIT(exported->is_exported && exported->count == layout->count);
+    for (size_t i = 0; i < layout->count; i++)
+        if (stays_in_gpu(&layout->segments[i]))
+            replace_block(&layout->segments[i], block_ref(exported->segments[i].block));
+    layout->is_exported = true;
 }
 
 bool direct_flush(tensord_op *op, struct error *error)

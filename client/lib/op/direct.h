@@ -9,5 +9,8 @@
  * and fails only if the settings require the direct path. */
 bool direct_export(tensord_op *op, struct error *error);
 
+/* For a request whose layout has the same ranges as its flow's, which has been exported. */
+void direct_inherit(tensord_op *op);
+
 /* After a receive into such a layout. */
 bool direct_flush(tensord_op *op, struct error *error);

@@ -1,11 +1,14 @@
 #include "client/lib/op/exports.h"
 
 #include "client/lib/op/allocate.h"
+#include "client/lib/op/wait.h"
 
 #include <stdlib.h>
 
 #define EXPORTS_MAX 512
 #define CHECK_INTERVAL SECOND
+#define ROOM_PAUSE_FIRST (5 * MILLISECOND)
+#define ROOM_PAUSE_LAST (32 * ROOM_PAUSE_FIRST)
 
 /* The details of an operation that is never sent, and has the region as its block. */
 struct gpu_export {
@@ -124,6 +127,29 @@ static int export_extents(struct gpu_export *entry, uintptr_t low, uintptr_t hig
     return fd;
 }
 
+static bool is_closing(const tensord_client *client, const struct wait *wait)
+{
+    (void)wait;
+    return client->state != CLIENT_OPEN;
+}
+
+/* What is only kept for later must not use up the quota. The daemon counts it until its adapters
+ * have let go of it, and does not say when that is. */
+static bool attach(tensord_client *client, struct region *region, struct error *error)
+{
+    for (int64_t pause = 0; allocate_ask_daemon(client, region, error);) {
+        if (tensord_error_status(region->refusal) != TENSORD_RESOURCE_EXHAUSTED ||
+            (pause ? pause == ROOM_PAUSE_LAST : !client->export_count))
+            return !region->refusal;
+        exports_forget(client);
+        pause = pause ? 2 * pause : ROOM_PAUSE_FIRST;
+        client_wait(client, &(struct wait){.is_over = is_closing, .skips_tasks = true}, pause);
+        tensord_error_free(region->refusal);
+        region->refusal = NULL;
+    }
+    return false;
+}
+
 static bool make(struct gpu_export *entry, uintptr_t low, uintptr_t high, struct error *error)
 {
     tensord_client *client = entry->op->client;
@@ -136,17 +162,7 @@ static bool make(struct gpu_export *entry, uintptr_t low, uintptr_t high, struct
     if (!region)
         return false;
     entry->op->block = &region->whole;
-    if (!allocate_ask_daemon(client, region, error))
-        return false;
-    /* What is only kept for later must not use up the quota. */
-    if (tensord_error_status(region->refusal) == TENSORD_RESOURCE_EXHAUSTED &&
-        client->export_count) {
-        exports_forget(client);
-        tensord_error_free(region->refusal);
-        region->refusal = NULL;
-        return allocate_ask_daemon(client, region, error) && !region->refusal;
-    }
-    return !region->refusal;
+    return attach(client, region, error);
 }
 
 tensord_block *exports_get(tensord_client *client, struct gpu *gpu, uintptr_t low, uintptr_t high,

@@ -115,7 +115,7 @@ void tensord_op_free(tensord_op *op)
     op_wait_until_idle(op); /* another thread may be copying into the caller's memory */
     wind_down(op);
     /* No allocator of ours would keep GPU memory from reuse meanwhile. */
-    if (op->exposes_gpu)
+    if (op->exposes_gpu && !op_has_ended(op))
         client_wait(client, &(struct wait){.is_over = wait_op_has_ended, .op = op},
                     TENSORD_FOREVER);
     op_unref(op);

@@ -89,14 +89,15 @@ struct tensord_op {
     struct layout layout;
     bool exposes_memory; /* the request lets the daemon write to the caller's blocks */
 
-    /* With TENSORD_GPU. The next three are the root's, for its children too. */
+    /* With TENSORD_GPU. The next four are the root's, for its children too. */
     tensord_fence *fence;
     bool exposes_gpu;      /* an adapter may write the caller's GPU memory */
     uint64_t window_bytes; /* see flow/gpu_read.c */
-    char *slowdown;        /* for the result's warning */
-    tensord_op *loan;      /* of a publish that lends GPU memory: see tensor/gpu_loan.h */
-    tensord_op *lender;    /* of that loan, until the release */
-    bool is_being_read;    /* by the loan, so that a release has to wait */
+    LIST_HEAD(, gpu_read) window_line;
+    char *slowdown;     /* for the result's warning */
+    tensord_op *loan;   /* of a publish that lends GPU memory: see tensor/gpu_loan.h */
+    tensord_op *lender; /* of that loan, until the release */
+    bool is_being_read; /* by the loan, so that a release has to wait */
     tensord_release late_release;
 
     tensord_op *parent;

@@ -231,3 +231,17 @@ bool gpu_loan_begin(tensord_op *op, Pb__Publish *publish, struct error *error)
     publish->gpu_is_busy = !op->fence->has_passed;
     return !publish->has_checksum || compute_checksum(op->loan, &publish->checksum, error);
 }
+
+void gpu_loans_withdraw(tensord_client *client)
+{
+    for (struct ordered_node *node = ordered_first(&client->ops); node; node = ordered_next(node)) {
+        const tensord_op *op = CONTAINER_OF(node, tensord_op, node);
+        if (!op->loan || op->state != OP_STANDING || !is_connected(op))
+            continue;
+        Pb__Remove remove = PB__REMOVE__INIT;
+        Pb__Request request = REQUEST(REMOVE, .remove = &remove, .step = op->key.step,
+                                      .space = bytes_to_proto(bytes_of_string(op->key.space)),
+                                      .name = bytes_to_proto(bytes_of_string(op->key.name)));
+        connection_tell(&client->connection, &request, -1);
+    }
+}

@@ -11,3 +11,7 @@ bool gpu_loan_begin(tensord_op *op, Pb__Publish *publish, struct error *error);
 
 /* The publish has succeeded, so fetches that came early can be served. */
 void gpu_loan_wake(tensord_op *loan);
+
+/* For a client that closes while mappings keep its connection, so that the daemon will not see it
+ * go. */
+void gpu_loans_withdraw(tensord_client *client);

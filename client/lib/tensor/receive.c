@@ -28,16 +28,14 @@ static void guess_buffer(tensord_op *op, uint64_t bytes)
 static bool add_destination(tensord_op *op, const struct tensord_receive_options *options,
                             uint64_t room, struct error *error)
 {
-    struct layout *layout = &op->layout;
-    return (!options->ranges || ranges_check_apart(options->ranges, options->range_count, error)) &&
-           layout_add(layout, &op->client->memory, options->data, room, options->ranges,
-                      options->range_count,
-                      PLACE_DESTINATION | (op->flags & OP_INTO_GPU ? PLACE_MAY_BE_GPU : 0),
-                      error) &&
-           direct_export(op, error) &&
-           (layout_is_reachable(layout) ||
-            error_set(error, STATUS_UNAVAILABLE, "the GPU memory can no longer be exported")) &&
-           allocate_stage(op, error);
+    if ((options->ranges && !ranges_check_apart(options->ranges, options->range_count, error)) ||
+        !layout_add(&op->layout, &op->client->memory, options->data, room, options->ranges,
+                    options->range_count,
+                    PLACE_DESTINATION | (op->flags & OP_INTO_GPU ? PLACE_MAY_BE_GPU : 0), error))
+        return false;
+    if (op->flags & OP_INTO_GPU)
+        direct_inherit(op);
+    return allocate_stage(op, error);
 }
 
 bool receive_expectation(const struct tensord_receive_options *options,
