@@ -1,6 +1,5 @@
 #include "tests/unit/client/hosts.h"
 
-#include <jansson.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,12 +12,17 @@ void host_start(struct host *host)
     char setting[400] = "timeouts.lease=200ms";
     if (*host->address)
         snprintf(setting, sizeof(setting), "daemon.listen=%s", host->address);
+    host_start_with(host, setting);
+}
+
+void host_start_with(struct host *host, const char *setting)
+{
     daemon_start(&host->daemon, setting);
     tensord_close(host->client);
     host->client = daemon_connect(&host->daemon);
     struct tensord_daemon_info info;
     tensord_daemon_info(host->client, &info);
-    memcpy(host->address, info.address, sizeof(host->address));
+    peers[host - hosts] = memcpy(host->address, info.address, sizeof(host->address));
 }
 
 void host_kill(struct host *host)
@@ -26,15 +30,21 @@ void host_kill(struct host *host)
     daemon_end(&host->daemon, SIGKILL);
 }
 
-static void start_hosts(void)
+void host_upgrade(struct host *host)
 {
-    for (size_t i = 0; i < HOSTS; i++) {
-        host_start(&hosts[i]);
-        peers[i] = hosts[i].address;
-    }
+    int64_t before = host_counter(host, "upgrades");
+    assert_ok(
+        tensord_query(host->client, TENSORD_OPTIONS(query, .topic = "upgrade"), NULL, &failure));
+    ck_assert_int_eq(host_counter(host, "upgrades"), before + 1);
 }
 
-static void end_hosts(void)
+static void start_hosts(void)
+{
+    for (size_t i = 0; i < HOSTS; i++)
+        host_start(&hosts[i]);
+}
+
+void end_hosts(void)
 {
     for (struct host *host = hosts; host < hosts + HOSTS; host++) {
         tensord_close(host->client);
@@ -48,17 +58,23 @@ void use_hosts(TCase *tests)
     tcase_add_checked_fixture(tests, start_hosts, end_hosts);
 }
 
-int64_t host_counter(struct host *host, const char *name)
+json_t *host_status(struct host *host)
 {
     tensord_op *op;
     assert_ok(
         tensord_query(host->client, TENSORD_OPTIONS(query, .topic = "status"), &op, &failure));
     json_t *status = json_loads(tensord_op_result(op)->json, 0, NULL);
+    tensord_op_free(op);
+    return status;
+}
+
+int64_t host_counter(struct host *host, const char *name)
+{
+    json_t *status = host_status(host);
     const json_t *counter = json_object_get(json_object_get(status, "counters"), name);
     ck_assert_msg(counter, "there is no counter %s", name);
     int64_t value = json_integer_value(counter);
     json_decref(status);
-    tensord_op_free(op);
     return value;
 }
 

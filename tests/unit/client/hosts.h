@@ -3,6 +3,8 @@
 
 #include "tests/unit/client/running_daemon.h"
 
+#include <jansson.h>
+
 #define HOSTS 3
 
 struct host {
@@ -22,8 +24,14 @@ void use_hosts(TCase *tests);
 /* A host that is started again has the same address, and a new client. */
 void host_kill(struct host *host);
 void host_start(struct host *host);
+void host_upgrade(struct host *host);
 
-/* A counter of the host's `status`. */
+/* For a test that starts only the hosts that it needs, on new addresses. */
+void host_start_with(struct host *host, const char *setting);
+void end_hosts(void);
+
+/* The host's `status`, which the caller frees, and one of its counters. */
+json_t *host_status(struct host *host);
 int64_t host_counter(struct host *host, const char *name);
 
 void assert_no_reports(struct host *host);

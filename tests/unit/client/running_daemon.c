@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <jansson.h>
-#include <libgen.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
@@ -17,14 +16,21 @@ tensord_client *writer;
 tensord_client *reader;
 tensord_error *failure;
 
+/* Beside the last folder called "tests" in this program's own path. */
+static const char *built_daemon(void)
+{
+    static char path[PATH_MAX + sizeof("/tensord")];
+    char *end = path + MAX(readlink("/proc/self/exe", path, PATH_MAX), 0);
+    while (end > path && strncmp(end, "/tests/", strlen("/tests/")) != 0)
+        end--;
+    strcpy(end, "/tensord");
+    return path;
+}
+
 static void become_daemon(const struct running_daemon *daemon, const char *setting)
 {
-    char self[PATH_MAX] = "";
-    char program[PATH_MAX + 32];
+    const char *program = getenv("TENSORD_PROGRAM") ?: built_daemon();
     char log[128];
-    if (readlink("/proc/self/exe", self, sizeof(self) - 1) < 0)
-        _exit(EXIT_FAILURE);
-    snprintf(program, sizeof(program), "%s/../../../tensord", dirname(self));
     snprintf(log, sizeof(log), "%s/log", daemon->folder);
     dup2(open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600), STDERR_FILENO);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -176,37 +182,6 @@ void wait_until_empty(tensord_client *client)
 {
     for (int64_t deadline = monotonic_now() + PATIENCE / 3; count_keys(client); usleep(5000))
         ck_assert_msg(monotonic_now() < deadline, "%zu tensors stay", count_keys(client));
-}
-
-uint64_t next_random(uint64_t *state)
-{
-    *state = *state * 6364136223846793005ULL + 1442695040888963407ULL;
-    return *state >> 24;
-}
-
-static uint64_t pattern_word(size_t position, uint64_t seed)
-{
-    return (position + (seed << 32) + seed + 1) * 0x9e3779b97f4a7c15ULL;
-}
-
-void *fill_pattern(void *data, size_t size, uint64_t seed)
-{
-    for (size_t at = 0; at < size; at += 8) {
-        uint64_t word = pattern_word(at, seed);
-        if (size - at >= 8)
-            memcpy((uint8_t *)data + at, &word, 8);
-        else
-            memcpy((uint8_t *)data + at, &word, size - at);
-    }
-    return data;
-}
-
-bool has_pattern(const void *data, size_t size, uint64_t seed)
-{
-    void *expected = fill_pattern(malloc(size + 1), size, seed);
-    bool is_equal = !size || memcmp(data, expected, size) == 0;
-    free(expected);
-    return is_equal;
 }
 
 tensord_block *pattern_block(tensord_client *client, size_t size, uint64_t seed)

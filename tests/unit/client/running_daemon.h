@@ -3,6 +3,7 @@
 
 #include "client/lib/tensord.h"
 #include "common/util.h"
+#include "tests/unit/client/patterns.h"
 #include "tests/unit/suite.h"
 
 #include <sys/types.h>
@@ -27,7 +28,7 @@ extern tensord_error *failure;
 void use_daemon(TCase *tests);
 
 /* `setting` may be NULL. A daemon that ran before comes back on the same socket. All daemons of a
- * test share the key of `home`. */
+ * test share the key of `home`. The program is $TENSORD_PROGRAM, or else that of the same build. */
 void daemon_start(struct running_daemon *daemon, const char *setting);
 void daemon_end(struct running_daemon *daemon, int signal);
 void daemon_remove(struct running_daemon *daemon);
@@ -59,12 +60,6 @@ void synchronise(tensord_client *client);
 /* How many tensors the user has in the table of the client's daemon. */
 size_t count_keys(tensord_client *client);
 void wait_until_empty(tensord_client *client);
-
-uint64_t next_random(uint64_t *state);
-
-/* Bytes that depend on the seed and their position. */
-void *fill_pattern(void *data, size_t size, uint64_t seed);
-bool has_pattern(const void *data, size_t size, uint64_t seed);
 
 tensord_block *pattern_block(tensord_client *client, size_t size, uint64_t seed);
 void publish_pattern(const char *name, int64_t step, size_t size, uint64_t seed);
