@@ -1,9 +1,9 @@
-"""cuda.py does what the GPU suite relies on. These hold on the real driver too."""
+"""cuda_support.py does what the GPU suite relies on. These hold on the real driver too."""
 
 import ctypes
 
-import cuda
 import cuda_exporters
+import cuda_support as cuda
 import numpy as np
 import pytest
 

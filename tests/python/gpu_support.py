@@ -8,7 +8,7 @@ import pytest
 from support import CHECKOUT
 
 sys.path.append(str(CHECKOUT / "tests/gpu"))
-import cuda  # noqa: E402
+import cuda_support as cuda
 
 MIB = 1 << 20
 
