@@ -1,9 +1,10 @@
 """Seconds to save and load a checkpoint with tensord, beside PyTorch's FileSystemWriter.
 
-Each rank has a daemon of its own, as if on its own host, and its rows of every tensor. The
-contenders take turns, and keep their last two checkpoints. A figure is the median of the rounds,
-after three that are not counted. CPU time is that of the ranks and the daemons together. Every load
-is checked. Files are synced, as is PyTorch's default, and then read from the page cache.
+Each rank has its rows of every tensor. They share one daemon, as they share the files, or each has
+its own, as if on its own host, and then a load by columns and a replica cross TCP. The contenders
+take turns, and keep their last two checkpoints. A figure is the median of the rounds, after three
+that are not counted. CPU time is that of the ranks and the daemons together. Every load is checked.
+Files are synced, as is PyTorch's default, and then read from the page cache.
 """
 
 import argparse
@@ -43,16 +44,16 @@ class Files:
 
 
 class Memory:
-    def __init__(self, td, replicas):
-        self.td, self.hosts, self.replicas = td, td.addresses(), replicas
+    def __init__(self, socket, name, replicas=1):
+        self.td, self.name, self.replicas = tensord.connect(socket), name, replicas
+        self.hosts = self.td.addresses()
 
     def save(self, state, step):
-        name, replicas = f"ck{self.replicas}", self.replicas
-        writer = Writer(self.td, name, step, replicas=replicas, keep_last=KEPT)
+        writer = Writer(self.td, self.name, step, replicas=self.replicas, keep_last=KEPT)
         dcp.save(state, storage_writer=writer)
 
     def reader(self, step):
-        return Reader(self.td, self.hosts, f"ck{self.replicas}", step)
+        return Reader(self.td, self.hosts, self.name, step)
 
 
 def new_state(mesh, options, dim):
@@ -88,10 +89,15 @@ def run_rank(rank, options, daemons, disk, tmpfs):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{tmpfs}/store", rank=rank, world_size=options.ranks)
     socket, daemon = daemons[rank]
-    td, mesh = tensord.connect(socket), init_device_mesh("cpu", (options.ranks,))
-    contenders = {"disk": Files(disk), "tmpfs": Files(tmpfs), "tensord": Memory(td, 1)}
+    mesh = init_device_mesh("cpu", (options.ranks,))
+    contenders = {
+        "disk": Files(disk),
+        "tmpfs": Files(tmpfs),
+        "tensord": Memory(daemons[0][0], "one"),
+    }
     if options.ranks > 1:
-        contenders["tensord, 2 replicas"] = Memory(td, 2)
+        contenders["tensord, a host each"] = Memory(socket, "each")
+        contenders["tensord, a host each, 2 replicas"] = Memory(socket, "twice", replicas=2)
     loads = {"load": 0, "load by columns": 1}
     states = {job: new_state(mesh, options, dim) for job, dim in loads.items()}
     sums = {job: [each.to_local().sum() for each in states[job].values()] for job in loads}
@@ -109,9 +115,8 @@ def run_rank(rank, options, daemons, disk, tmpfs):
             assert [tensor.to_local().sum() for tensor in state.values()] == sums[job]
     if rank == 0:
         report(options, costs, ["save", *loads], contenders)
-    for replicas in 1, 2:
-        dist.barrier()
-        td.clear(f"ck{replicas}/")
+    dist.barrier()
+    tensord.connect(socket).clear("")
     dist.destroy_process_group()
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import random
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 from torch.distributed.checkpoint import StorageReader
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from .. import Client, Error, FailedPreconditionError, InvalidArgumentError
+from .. import Client, FailedPreconditionError, InvalidArgumentError
 from ._finding import Survey, from_any
 from ._names import shard
 
@@ -78,27 +76,14 @@ class Reader(StorageReader):
             by_rank.setdefault(rank, []).append((key, item))
         chance = random.Random()  # so that the ranks do not all ask the same host first
         for rank, items in chance.sample(list(by_rank.items()), len(by_rank)):
-            if not self._read_here(rank, items, planner):
-                holders = chance.sample(self._holders[rank], len(self._holders[rank]))
-                for batch in _batches(items, planner):
-                    self._read_batch(holders, rank, batch, planner)
+            holders = chance.sample(self._holders[rank], len(self._holders[rank]))
+            if self._td.ls(self._save.prefix + shard(rank)):
+                holders.insert(0, "local")
+            for batch in _batches(items, planner):
+                self._read_batch(holders, rank, batch, planner)
         done = torch.futures.Future()
         done.set_result(None)
         return done
-
-    def _read_here(self, rank: int, items: list[tuple[str, Any]], planner: Any) -> bool:
-        """A shard on this host is mapped, which saves a copy."""
-        name, tensors = self._save.prefix + shard(rank), dict[str, Any]()
-        if self._td.ls(name):
-            # Another user's cannot be mapped, but may be read.
-            with contextlib.suppress(Error), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The given .* is not writable")
-                tensors = self._td.receive(
-                    "local", name, self.step, mapped=True, wait=False, framework="torch"
-                )
-        for key, item in items if tensors else ():
-            _store(planner, item, _target_of(planner, item), tensors[key][_box_of(item)])
-        return bool(tensors)
 
     def _read_batch(
         self, holders: list[str], rank: int, batch: dict[str, tuple[Any, Any]], planner: Any
