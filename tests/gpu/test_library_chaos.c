@@ -78,7 +78,9 @@ static void assert_exact(const struct round *round, const uint8_t *packed)
 static tensord_status explain(struct round *round, tensord_status status, tensord_status asked_for)
 {
     const char *message = status ? tensord_error_message(round->error) : "";
-    ck_assert_msg(!status || status == asked_for || has_killed ||
+    /* Soon after a restart, a deadline may come before the new link. */
+    bool had_no_link = status == TENSORD_UNAVAILABLE && asked_for == TENSORD_DEADLINE_EXCEEDED;
+    ck_assert_msg(!status || status == asked_for || has_killed || had_no_link ||
                       (status == TENSORD_INTERNAL && strstr(message, "CUDA_ERROR_UNKNOWN")),
                   "%s, step %" PRId64 ": %s: %.1000s", round->worker->name, round->worker->step,
                   tensord_status_name(status), message);
@@ -134,7 +136,8 @@ enum ending {
     ENDINGS,
 };
 
-/* TENSORD_UNKNOWN if it was freed, and so may or may not have counted. */
+/* TENSORD_UNKNOWN if it may or may not have counted: it was freed, or it is a broadcast, which
+ * succeeds even if its deadline passes before the source has counted it. */
 static tensord_status read_into_gpu(struct round *round, enum flow flow)
 {
     struct worker *worker = round->worker;
@@ -170,7 +173,7 @@ static tensord_status read_into_gpu(struct round *round, enum flow flow)
     if (!status)
         assert_exact(round, NULL);
     worker->successes += !status;
-    return status;
+    return !status && flow == FLOW_BROADCAST && ending == TIMED_OUT ? TENSORD_UNKNOWN : status;
 }
 
 /* The share must still be there. */
@@ -211,9 +214,11 @@ static void play(struct round *round)
     if (status == TENSORD_UNKNOWN || has_killed)
         tensord_remove(writer, TENSORD_OPTIONS(key, KEY), NULL, NULL);
     /* What a killed reader had claimed stays until its lease ends. */
-    if (flags & TENSORD_LEND && !has_killed)
-        while (tensord_wait_released(publish, A_WHILE) != TENSORD_READY && !has_killed)
-            continue;
+    for (int64_t give_up = monotonic_now() + PATIENCE;
+         !has_killed && tensord_wait_released(publish, A_WHILE) != TENSORD_READY;)
+        ck_assert_msg(monotonic_now() < give_up,
+                      "%s's loan stays after step %" PRId64 ", flow %d: %s", worker->name,
+                      worker->step, flow, tensord_status_name(status));
     tensord_op_free(publish);
     ck_assert_msg(guarded_is_all(worker->to, GUARDED_BLANK), "%s was written after step %" PRId64,
                   worker->name, worker->step);
@@ -257,8 +262,9 @@ static void assert_nothing_is_left(void)
     if (has_killed)
         assert_ok(tensord_remove(writer, TENSORD_OPTIONS(key, .flags = TENSORD_PREFIX, .name = ""),
                                  NULL, &failure));
-    eventually(reader, !count_keys(writer) && !host_counter(&hosts[1], "receives") &&
-                           !memory_of(reader).used_bytes);
+    eventually(reader, !count_keys(writer));
+    eventually(reader, !host_counter(&hosts[1], "receives"));
+    eventually(reader, !memory_of(reader).used_bytes);
     has_killed = false;
 }
 
