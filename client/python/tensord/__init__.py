@@ -5,6 +5,9 @@ with tensord.connect() as td:
     y = td.receive("node1", "activations", step=7)  # on another; or td.receive(ref)
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from . import _native
 from ._blocks import Blocks
 from ._dtypes import RawTensor
@@ -38,6 +41,14 @@ from .errors import (
 )
 
 __version__ = _native.VERSION
+
+
+def __getattr__(name: str) -> ModuleType:
+    """A plug-in imports its framework, so it is loaded only when it is named."""
+    if name not in ("checkpoint", "distributed", "ray", "vllm"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f".{name}", __name__)
+
 
 __all__ = [
     "AbortedError",
