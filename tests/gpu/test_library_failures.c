@@ -127,6 +127,9 @@ static void move_once(enum flow flow, uint64_t flags, struct guarded from, struc
     for (int tries = 0; must_try_again(run_flow(flow, from, to, stream));)
         ck_assert(!tries++ && (flags & TENSORD_LEND || test_driver.count("queued") == 0));
     ck_assert(guarded_has(to, 1));
+    /* Nothing has waited for other streams. An unpinned copy waits only for its own. */
+    ck_assert_int_eq(test_driver.count("synchronising_calls"),
+                     test_driver.count("unpinned_copies"));
     if (flow == FLOW_COPY)
         assert_still_published(from.size, 1);
     wait_until_empty(writer);

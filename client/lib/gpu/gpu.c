@@ -25,7 +25,7 @@ static void free_in_context(struct gpu *gpu)
         return;
     SLIST_FOREACH (lane, &gpu->lanes, links) {
         driver->free_stream(lane->stream);
-        if (lane->table_on_gpu)
+        if (lane->is_pinned)
             driver->unpin(lane->table);
     }
     if (gpu->has_kernel)
@@ -167,11 +167,10 @@ bool gpu_prepare_kernel(struct gpu *gpu, struct gpu_lane *lane, struct error *er
     pthread_mutex_unlock(&gpu->kernel_lock);
     if (!has_kernel || lane->table_on_gpu)
         return has_kernel;
-    if (!driver->pin(lane->table, TABLE_BYTES, error))
-        return false;
-    if (driver->pinned_address(lane->table, &lane->table_on_gpu, error))
+    /* It stays pinned whatever fails next, since unpinning may wait for all work on the GPU. */
+    lane->is_pinned = lane->is_pinned || driver->pin(lane->table, TABLE_BYTES, error);
+    if (lane->is_pinned && driver->pinned_address(lane->table, &lane->table_on_gpu, error))
         return true;
     lane->table_on_gpu = 0;
-    driver->unpin(lane->table);
     return false;
 }

@@ -11,7 +11,8 @@
 struct gpu_lane {
     void *stream;
     struct gpu_piece *table;
-    uint64_t table_on_gpu; /* 0 until it is pinned */
+    bool is_pinned;
+    uint64_t table_on_gpu; /* 0 until it is known */
     SLIST_ENTRY(gpu_lane) links;
 };
 
