@@ -127,6 +127,19 @@ static tensord_status start_reading(struct round *round, enum flow flow, int64_t
                  .from = &round->from, .from_count = 1);
 }
 
+static void sleep_for(void *microseconds)
+{
+    usleep((uintptr_t)microseconds);
+}
+
+/* Unlike a hold it ends by itself, since loading the kernel may wait for every stream. */
+static void delay_stream(const struct worker *worker, uintptr_t microseconds)
+{
+    test_gpu_enter(worker->to.gpu);
+    CUDA_MUST(cu.cuLaunchHostFunc(worker->stream, sleep_for, (void *)microseconds));
+    test_gpu_leave();
+}
+
 enum ending {
     LEFT_ALONE,
     CANCELLED,
@@ -142,21 +155,20 @@ static tensord_status read_into_gpu(struct round *round, enum flow flow)
 {
     struct worker *worker = round->worker;
     enum ending ending = PICK(2) ? LEFT_ALONE : PICK(ENDINGS);
-    struct test_hold *hold = PICK(3) ? NULL : test_gpu_hold(worker->to.gpu, worker->stream);
     tensord_client *own = NULL;
     tensord_op *op;
     if (ending == CLOSED &&
         tensord_connect(TENSORD_OPTIONS(connect, .socket = own_socket), &own, NULL) == TENSORD_OK)
         round->client = own;
+    if (!PICK(3))
+        delay_stream(worker, PICK(20000));
     test_gpu_queue_fill(worker->to.gpu, worker->to.data, GUARDED_BLANK, MEMORY_BYTES,
                         worker->stream);
     int64_t moment = 1 + (int64_t)PICK(20 * MILLISECOND);
     tensord_status status =
         start_reading(round, flow, ending == TIMED_OUT ? moment : PATIENCE, &op);
-    if (op && (hold || ending))
+    if (op && ending)
         tensord_wait(op, (int64_t)PICK(moment));
-    if (hold)
-        test_hold_release(hold);
     if (ending == CANCELLED)
         tensord_cancel(op);
     tensord_close(own);

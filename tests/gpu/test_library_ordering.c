@@ -189,6 +189,8 @@ START_TEST(a_receive_that_gives_up_on_its_stream_writes_and_loses_nothing)
     struct held_stream held = hold_new_stream();
     tensord_op *op;
     publish_pattern("x", 0, to.size, 1);
+    assert_ok(
+        RECEIVE(NULL, .peer = peers[0], .name = "x", .mode = TENSORD_STAT)); /* for the link */
     assert_fails(RECEIVE(NULL, INTO_GPU(to, 0), .stream = held.stream, .timeout_ns = A_WHILE),
                  DEADLINE_EXCEEDED, "");
     ck_assert_uint_eq(count_keys(writer), 1);

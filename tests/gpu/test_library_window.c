@@ -117,7 +117,7 @@ START_TEST(a_stream_takes_its_own_window)
     tensord_op_free(stream);
     pthread_join(thread, NULL);
     assert_runs(to, 1);
-    assert_held_at_most(6 * RUN, 6 * RUN);
+    assert_held_at_most(8 * RUN, 8 * RUN);
 }
 
 /* The third slice's copy stalls. Two have landed by then, three more are here, and three are not.

@@ -33,7 +33,7 @@ def ends(rdma_hosts):
 
 @contextlib.contextmanager
 def directly(lender, reader, size):
-    """Neither client copies anything in the block. Yields what the reader's did, and its daemon."""
+    """Neither client copies anything in the block. Yields what both did, and their daemons."""
     with contextlib.ExitStack() as stack:
         counted = (lender, reader, lender.daemon, reader.daemon)
         lent, read, sent, received = (stack.enter_context(each.counting()) for each in counted)
@@ -49,6 +49,12 @@ def staging(reason, *clients):
     for client, earlier in zip(clients, before):
         now = staged(client.daemon)
         assert {each for each in now if now[each] != earlier.get(each)} == {reason}
+
+
+def wait_until_asked(transfer):
+    """The reader has no thread, so its receive moves only while it is looked at."""
+    source = transfer.lender.daemon
+    eventually(lambda: not transfer.op.outcome(0) and source.counters()["parked_requests"])
 
 
 def test_memory_moves_in_place_and_is_registered_once(ends):
@@ -112,9 +118,8 @@ def test_a_failed_flush_or_a_cancel_loses_nothing(ends):
 def test_freeing_a_receive_waits_until_no_adapter_can_write(ends):
     lender, reader = ends
     transfer = Transfer(lender, lender.memory(8, 1))
-    transfer.step += 1000
-    assert transfer.start(reader, reader.memory(SMALL)).op.outcome(0) is None
-    eventually(lambda: not transfer.op.outcome(0) and lender.daemon.counters()["parked_requests"])
+    transfer.step += 1000  # which never comes
+    wait_until_asked(transfer.start(reader, reader.memory(SMALL)))
     with ThreadPoolExecutor() as pool, reader.daemon.frozen():
         freeing = pool.submit(transfer.op.free)
         with pytest.raises(TimeoutError):
@@ -197,6 +202,33 @@ def test_a_checksum_and_a_reader_on_the_same_host_are_staged(ends):
         Transfer(lender, source).read(lender, lender.memory(SMALL))
 
 
+def test_a_lender_that_is_killed_fails_its_reader_and_leaves_no_export(ends):
+    daemon, reader = ends[0].daemon, ends[1]
+    before = daemon.counters()["gpu_memory_bytes"]
+    lender = GpuProcess(daemon)
+    source = lender.memory(LARGE, 1)
+    lender.call("hold")
+    transfer = Transfer(lender, source).start(reader, reader.memory(LARGE))
+    wait_until_asked(transfer)
+    lender.kill()
+    with fails("ABORTED", "lent from GPU memory"):
+        transfer.op.wait()
+    daemon.wait_for(gpu_memory_bytes=before)
+
+
+def test_exports_survive_an_upgrade_and_are_made_again_after_a_restart(ends):
+    lender, reader = ends
+    source, target = lender.memory(SMALL, 1), reader.memory(SMALL)
+    Transfer(lender, source).read(reader, target)
+    lender.daemon.ctl("upgrade")
+    reader.daemon.kill()
+    reader.daemon.start()
+    with lender.counting() as lent, reader.counting() as read:
+        Transfer(lender, source).read(reader, target)
+    assert (lent["exports"], read["exports"]) == (0, 2)  # one is the new proof's
+    assert reader.daemon.counters()["gpu_direct_received_bytes"] == SMALL
+
+
 @pytest.mark.guests
 def test_a_proof_that_fails_in_either_direction_is_staged_and_not_repeated(lab):
     faults = {"bad_reads": "wrong bytes", "lost_writes": "did not arrive"}
@@ -236,7 +268,7 @@ def test_a_transfer_whose_only_proven_rail_fails_in_its_middle_is_staged(lab):
     with contextlib.ExitStack() as faults:
         with lender.stream_held():
             transfer = Transfer(lender, source).start(reader, target)
-            eventually(lambda: not transfer.op.outcome(0) and a.counters()["parked_requests"])
+            wait_until_asked(transfer)
             b.freeze()
             sent = a.counters()["rdma_sent_bytes"]
         eventually(lambda: 0 < a.counters()["rdma_sent_bytes"] - sent < 3 * SMALL)
