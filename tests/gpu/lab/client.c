@@ -193,14 +193,19 @@ static json_t *do_control(struct driver *driver, json_t *arguments)
 
 static command *command_named(const char *name)
 {
-#define TRY(command_name)                 \
-    if (strcmp(name, #command_name) == 0) \
-        return do_##command_name;
-#define COMMANDS(X)                                                                          \
-    X(connect)                                                                               \
-    X(allocate) X(deallocate) X(overwrite) X(digest) X(lend) X(read_into) X(hold) X(control) \
-        X(wait) X(released) X(cancel) X(forget)
-    COMMANDS(TRY)
+    static const struct {
+        const char *name;
+        command *run;
+    } known[] = {
+        {"connect", do_connect},     {"allocate", do_allocate}, {"deallocate", do_deallocate},
+        {"overwrite", do_overwrite}, {"digest", do_digest},     {"lend", do_lend},
+        {"read_into", do_read_into}, {"hold", do_hold},         {"control", do_control},
+        {"wait", do_wait},           {"released", do_released}, {"cancel", do_cancel},
+        {"forget", do_forget},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(known); i++)
+        if (strcmp(name, known[i].name) == 0)
+            return known[i].run;
     die("no such command");
 }
 
