@@ -2,10 +2,10 @@
 # `make test-conda` adds current releases from conda-forge.
 CHECK_STEPS := unit sim integration
 TEST_STEPS := all lint unit-asan sim-asan demo integration-asan test-python integration-lab-quick
-THOROUGH_STEPS := test-released fuzz integration-tsan test-python-asan test-strict \
+THOROUGH_STEPS := test-released fuzz integration-tsan test-python-asan test-gpu test-strict \
 	test-install test-aarch64
 CONDA_STEPS := lint-python test-rdma-core test-symbolize-conda test-python-conda \
-	test-wheel-portable
+	test-wheel-portable test-cuda-declarations test-frameworks-quick
 
 INSTALL_TESTS = $(PYTHON) -m pytest -q -p no:cacheprovider $(PYTEST_FLAGS)
 

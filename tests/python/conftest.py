@@ -11,7 +11,6 @@ import tensord
 pytest.register_assert_rewrite("support")
 from gpu_support import contexts, controls, export, gpu, other_gpu  # noqa: E402, F401
 
-
 MARKERS = {
     "conda": "needs conda-forge's PyTorch, Ray or safetensors",
     "debian": "needs running only once, with the system's Python",
