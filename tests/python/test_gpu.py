@@ -122,7 +122,9 @@ def test_groups_mix_memories_and_keep_ties(gpu, other_gpu, a, b, export):
                 ref, out={"y": None} | {key: export(each) for key, each in outs.items()}
             )
         assert same(got["y"], y)
-        assert same({key: each.download() for key, each in outs.items()}, dict(x=x, tied=x, z=z))
+        assert same(
+            {key: each.download() for key, each in outs.items()}, {"x": x, "tied": x, "z": z}
+        )
 
 
 def test_tied_destinations_must_be_equal(gpu, a, b):
