@@ -119,7 +119,11 @@ static bool parse_flag(const char *text, bool *flag, struct error *error)
 static bool parse_choice(const struct key *key, const char *text, unsigned *choice,
                          struct error *error)
 {
+    /* Choices that include yes and no take every spelling of a flag. */
+    bool flag;
     int index = find_word(key->choices, text);
+    if (index < 0 && parse_flag(text, &flag, error))
+        index = find_word(key->choices, flag ? "yes" : "no");
     if (index >= 0) {
         *choice = (unsigned)index;
         return true;

@@ -92,6 +92,16 @@ START_TEST(every_spelling_reads_the_same)
 }
 END_TEST
 
+START_TEST(a_choice_of_yes_or_no_is_spelled_as_a_flag_is)
+{
+    assert_loads("[gpu]\ndirect = True", NULL);
+    ck_assert_str_eq(gpu_direct_names[settings.gpu.direct], "yes");
+    assert_loads("[gpu]\ndirect = off", NULL);
+    ck_assert_str_eq(gpu_direct_names[settings.gpu.direct], "no");
+    ck_assert(!load("[daemon]\ntransport = on", NULL));
+}
+END_TEST
+
 START_TEST(reads_utf16_in_either_order)
 {
     uint8_t wide[256] = {_i ? 0xFE : 0xFF, _i ? 0xFF : 0xFE};
@@ -322,6 +332,7 @@ void add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, enter_folder, leave_folder);
     tcase_add_loop_test(tests, every_spelling_reads_the_same, 0, ARRAY_SIZE(spellings));
+    tcase_add_test(tests, a_choice_of_yes_or_no_is_spelled_as_a_flag_is);
     tcase_add_loop_test(tests, reads_utf16_in_either_order, 0, 2);
     tcase_add_test(tests, long_lines_and_titles_stay_whole);
     tcase_add_loop_test(tests, a_mistake_is_named_with_its_place, 0, ARRAY_SIZE(mistakes));
