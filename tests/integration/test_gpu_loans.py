@@ -28,9 +28,16 @@ class Loan:
     def start(self, **fields):
         return self.reader.start_receive(self.source, "x", self.buffer, **fields)
 
-    def finish(self, receive, selection=None):
+    def start_apart(self):
+        """Into a buffer of its own, for receives that run at the same time."""
+        buffer = self.reader.attach(self.reader.memory(self.gpu.size))
+        return self.reader.start_receive(self.source, "x", buffer), buffer
+
+    def finish(self, receive, selection=None, buffer=None):
         done = self.reader.result(receive, [self.lender]).done
-        assert checksum(self.buffer, [piece(0, done.bytes)]) == checksum(self.gpu, selection)
+        assert checksum(buffer or self.buffer, [piece(0, done.bytes)]) == checksum(
+            self.gpu, selection
+        )
         assert done.bytes == (size_of(selection) if selection else self.gpu.size)
 
     def await_release(self):
@@ -90,7 +97,7 @@ def test_reads_without_bytes_fetch_nothing_and_a_mapping_is_refused(daemon):
 
 def test_a_busy_gpu_is_asked_once_and_then_left_alone_until_it_answers(hosts):
     loan = Loan(*hosts, 3 * MIB, gpu_is_busy=True, keep=True)
-    receives = [loan.start(), loan.start()]
+    receives = [loan.start_apart(), loan.start_apart()]
     probe = loan.lender.next_fetch()
     with fails("DEADLINE_EXCEEDED") as caught:
         loan.reader.result(loan.start(timeout=0.2))
@@ -98,8 +105,8 @@ def test_a_busy_gpu_is_asked_once_and_then_left_alone_until_it_answers(hosts):
     loan.lender.listen()
     assert [len(selection) for selection in loan.lender.asked] == [0]
     loan.lender.supply(probe)
-    for receive in receives:
-        loan.finish(receive)
+    for receive, buffer in receives:
+        loan.finish(receive, buffer=buffer)
     assert all(loan.lender.asked[1:])
 
 
@@ -160,12 +167,12 @@ def test_a_silent_lender_is_asked_for_a_window_at_most_and_readers_can_leave(hos
 def test_a_silent_lender_holds_up_no_other_tensor_of_its_host(local):
     a, b = local.pair({"limits.arriving": "1M"})
     loan = Loan(a, b, MIB, keep=True)
-    stuck = [loan.start() for _ in range(8)]
+    stuck = [loan.start_apart() for _ in range(8)]
     loan.lender.until(lambda: loan.lender.fetches)
     a.client().publish("y", 4 * MIB, seed=3)
     b.client().receive(a, "y", seed=3)
-    for receive in stuck:
-        loan.finish(receive)
+    for receive, buffer in stuck:
+        loan.finish(receive, buffer=buffer)
 
 
 def test_a_stalled_reader_holds_up_no_other_loan(local):

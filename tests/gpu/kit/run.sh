@@ -34,6 +34,7 @@ step() {
     fi
 }
 
+# shellcheck disable=SC2317 # step calls it
 python_tests() {
     PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -q -p no:cacheprovider -m "$wanted" "$1"
 }
