@@ -69,6 +69,11 @@ struct bytes utf8_cut(struct bytes text, size_t limit)
     return (struct bytes){text.data, size};
 }
 
+void utf8_copy(char *copy, size_t capacity, struct bytes text)
+{
+    snprintf(copy, capacity, "%.*s", BYTES_FORMAT(utf8_cut(text, capacity - 1)));
+}
+
 /* The size of the mark of a gap at `at`, or 0. */
 static size_t read_gap(struct bytes text, size_t at, uint64_t *count)
 {

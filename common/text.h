@@ -13,6 +13,9 @@ bool utf8_is_valid(struct bytes text);
 /* At most `limit` bytes of `text`, ending between characters. */
 struct bytes utf8_cut(struct bytes text, size_t limit);
 
+/* As much of it as fits in `capacity`, cut that way and terminated. */
+void utf8_copy(char *copy, size_t capacity, struct bytes text);
+
 /* `text` if it has at most `limit` bytes. Otherwise a copy in `room`, which holds that many, whose
  * middle is "[... 1234 bytes left out ...]". The count includes what earlier cuts left out there.
  */

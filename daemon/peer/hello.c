@@ -12,11 +12,6 @@ static_assert((int)PB__HELLO__TRANSPORT__AUTO == TRANSPORT_AUTO &&
                   (int)PB__HELLO__TRANSPORT__TCP == TRANSPORT_TCP,
               "the hello numbers transports as the settings do");
 
-static void copy_text(char *copy, size_t capacity, struct bytes text)
-{
-    snprintf(copy, capacity, "%.*s", BYTES_FORMAT(utf8_cut(text, capacity - 1)));
-}
-
 static unsigned usable_streams(int64_t streams)
 {
     return (unsigned)MIN(MAX(streams, 1), TCP_STREAMS_MAX);
@@ -35,8 +30,8 @@ struct hello hello_of_daemon(const struct context *context, const char *address,
         .encrypt = settings->tcp.encrypt,
         .streams = usable_streams(settings->tcp.streams),
     };
-    copy_text(hello.name, sizeof(hello.name), bytes_of_string(settings->name));
-    copy_text(hello.address.text, sizeof(hello.address.text), bytes_of_string(address));
+    utf8_copy(hello.name, sizeof(hello.name), bytes_of_string(settings->name));
+    utf8_copy(hello.address.text, sizeof(hello.address.text), bytes_of_string(address));
     return hello;
 }
 
@@ -79,11 +74,11 @@ bool hello_from_message(const Pb__Hello *message, struct hello *hello, struct er
         .encrypt = message->encrypt,
         .streams = usable_streams(message->streams),
     };
-    copy_text(hello->name, sizeof(hello->name), bytes_from_proto(message->name));
-    copy_text(hello->address.text, sizeof(hello->address.text), bytes_from_proto(message->address));
-    copy_text(hello->key.text, sizeof(hello->key.text), bytes_from_proto(message->key_name));
+    utf8_copy(hello->name, sizeof(hello->name), bytes_from_proto(message->name));
+    utf8_copy(hello->address.text, sizeof(hello->address.text), bytes_from_proto(message->address));
+    utf8_copy(hello->key.text, sizeof(hello->key.text), bytes_from_proto(message->key_name));
     if (message->release.len)
-        copy_text(hello->release, sizeof(hello->release), bytes_from_proto(message->release));
+        utf8_copy(hello->release, sizeof(hello->release), bytes_from_proto(message->release));
     return true;
 }
 
@@ -124,7 +119,7 @@ bool hello_agree(struct link_end ours, struct link_end theirs, struct terms *ter
         return error_prefix(error, "%s has transport = rdma, and RDMA cannot be used",
                             insistent->name);
     if (ours.hello->transport == TRANSPORT_AUTO)
-        copy_text(terms->fallback_reason, sizeof(terms->fallback_reason),
+        utf8_copy(terms->fallback_reason, sizeof(terms->fallback_reason),
                   bytes_of_string(error->message));
     return true;
 }

@@ -1,6 +1,7 @@
 #include "daemon/rendezvous/staging.h"
 
 #include "common/features.h"
+#include "common/gpu_slices.h"
 #include "daemon/rendezvous/receive.h"
 
 #include <inttypes.h>
@@ -8,7 +9,6 @@
 
 /* What one lender may be asked to hold in slices at once, in the pace's unit of 1 MiB. */
 #define WINDOW_UNITS 64
-#define SLICES_PER_WRITE 16
 /* A slice counts as a unit for each 64 KiB of its selection, and as a sixteenth of one at least.
  * That bounds the events that a lender has not read. */
 #define SELECTION_PER_UNIT (64 * KIB)
@@ -322,11 +322,8 @@ bool staging_start(struct serve *serve, enum serve_work work, struct error *erro
         return error_no_memory(error);
     staging->start = work == SERVE_WRITING ? serve->part_end - serve->outbound.bytes : 0;
     staging->bytes = work == SERVE_WRITING ? serve->outbound.bytes : serve_content_bytes(serve);
-    /* Powers of two, because lenders reuse memory of equal sizes. */
-    staging->slice_size = serve->rv->pace.gpu_unit;
-    while (staging->slice_size < GPU_FETCH_BYTES_MAX &&
-           2 * staging->slice_size <= staging->bytes / SLICES_PER_WRITE)
-        staging->slice_size *= 2;
+    staging->slice_size =
+        gpu_slice_size(staging->bytes, serve->rv->pace.gpu_unit, GPU_FETCH_BYTES_MAX);
     return true;
 }
 

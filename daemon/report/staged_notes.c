@@ -6,7 +6,6 @@
 #include "daemon/report/log.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
 #define LOG_INTERVAL (60 * SECOND)
 
@@ -27,8 +26,7 @@ void staged_note(struct context *context, enum staged_reason reason, const char 
 {
     struct staged_note *note = &context->staged_notes[reason];
     uint64_t count = ++context->counters.staged[reason];
-    snprintf(note->latest, sizeof(note->latest), "%.*s",
-             BYTES_FORMAT(utf8_cut(bytes_of_string(why), sizeof(note->latest) - 1)));
+    utf8_copy(note->latest, sizeof(note->latest), bytes_of_string(why));
     int64_t time = monotonic_now();
     if (note->logged_at && time - note->logged_at < LOG_INTERVAL)
         return;

@@ -10,7 +10,7 @@ bool pci_address_parse(struct bytes text, struct pci_address *address, struct er
     char given[sizeof(address->text)];
     char parts[4][9];
     int end = -1;
-    snprintf(given, sizeof(given), "%.*s", BYTES_FORMAT(utf8_cut(text, sizeof(given) - 1)));
+    utf8_copy(given, sizeof(given), text);
 #define HEX "[0-9a-fA-F]"
     if (sscanf(given, "%8" HEX ":%2" HEX ":%2" HEX ".%1[0-7]%n", parts[0], parts[1], parts[2],
                parts[3], &end) != 4 ||
@@ -50,6 +50,5 @@ bool gpu_is_proven_on(const struct gpu *gpu, const struct rail *rail)
 
 void gpu_note_failure(struct gpu *gpu, const char *why)
 {
-    snprintf(gpu->failure, sizeof(gpu->failure), "%.*s",
-             BYTES_FORMAT(utf8_cut(bytes_of_string(why), sizeof(gpu->failure) - 1)));
+    utf8_copy(gpu->failure, sizeof(gpu->failure), bytes_of_string(why));
 }

@@ -47,6 +47,12 @@ tensord_error *api_error_copy(const tensord_error *error)
                          bytes_of_string(error->report), bytes_of_string(error->json));
 }
 
+bool api_error_unwrap(const tensord_error *cause, struct error *error)
+{
+    return error_set(error, (enum status)tensord_error_status(cause), "%s",
+                     tensord_error_message(cause));
+}
+
 tensord_error *api_error_reword(const tensord_error *cause, const struct error *error)
 {
     return api_error_new(error->status, bytes_of_string(error->message),

@@ -13,6 +13,9 @@ tensord_error *api_error_new(enum status status, struct bytes message, struct by
 tensord_error *api_error_of(const struct error *error);
 tensord_error *api_error_copy(const tensord_error *error);
 
+/* The other way round: takes the status and the message of `cause`, and returns false. */
+bool api_error_unwrap(const tensord_error *cause, struct error *error);
+
 /* `error`, with the report of its cause. */
 tensord_error *api_error_reword(const tensord_error *cause, const struct error *error);
 

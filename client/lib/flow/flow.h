@@ -12,8 +12,7 @@ struct flow_type {
     struct op_type op; /* with FLOW_EVENTS */
     void (*advance)(tensord_op *op);
     void (*clean_up)(tensord_op *op); /* may be NULL; runs after each event while it winds down */
-    void (*release)(
-        tensord_op *op); /* may be NULL; frees what is neither in the arena nor a child */
+    void (*release)(tensord_op *op);  /* may be NULL; frees all but the arena and the children */
 };
 
 #define FLOW_EVENTS                                                                  \

@@ -10,13 +10,11 @@
 #include "client/lib/tensor/group.h"
 #include "client/lib/tensor/group_read.h"
 #include "client/lib/tensor/receive.h"
+#include "common/gpu_slices.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* The first slice's trip and the last one's copy overlap nothing, so there are at least this many.
- */
-#define SLICES_LEAST 16
 #define SLICE_LEAST MIB
 #define SLICES_IN_FLIGHT 4
 
@@ -203,9 +201,7 @@ static void claim_and_slice(tensord_op *op, const struct op_key *key, uint64_t b
     read->whole = (struct tensord_range){.length = bytes, .count = 1};
     read->from = (struct range_cursor){options.selection ? options.selection : &read->whole, 0};
     read->unasked = bytes;
-    read->slice_bytes = SLICE_LEAST;
-    while (read->slice_bytes < STAGING_SLICE_MAX && 2 * read->slice_bytes <= bytes / SLICES_LEAST)
-        read->slice_bytes *= 2;
+    read->slice_bytes = gpu_slice_size(bytes, SLICE_LEAST, STAGING_SLICE_MAX);
     options.selection = &read->whole;
     options.selection_count = 0;
     read->claim = flow_start(op, &receive_type, &options, key);
@@ -437,9 +433,11 @@ static void release(tensord_op *op)
     manifest_unref(op->contents);
 }
 
+/* For a list that is given, but empty. */
+static const struct tensord_range nothing;
+
 static bool keep_lists(tensord_op *op, struct error *error)
 {
-    static const struct tensord_range nothing;
     struct gpu_read *read = read_of(op);
     struct tensord_receive_options *wanted = &read->wanted;
     if (!wanted->ranges)
@@ -455,7 +453,6 @@ static bool keep_lists(tensord_op *op, struct error *error)
 static bool keep_parts(tensord_op *op, const struct tensord_receive_options *options,
                        struct error *error)
 {
-    static const struct tensord_range nothing;
     struct gpu_read *read = read_of(op);
     struct plan_source source = {.manifest = op->contents = manifest_ref(options->group->manifest)};
     bool ok = fence_attach_for_parts(op, options->stream, options->fence, options->parts,

@@ -31,8 +31,7 @@ static bool ask_daemon(tensord_client *client, struct region *region, bool *othe
                 CONNECTION_PATIENCE);
     if (op->error && client->state == CLIENT_OPEN && connection_is(connection, op_epoch(op))) {
         region->refusal = api_error_copy(op->error);
-        error_set(error, (enum status)tensord_error_status(op->error), "%s",
-                  tensord_error_message(op->error));
+        api_error_unwrap(op->error, error);
         *others_may_yield = op->result.count;
     }
     op_unref(op);

@@ -56,8 +56,7 @@ static bool await_answer(tensord_op *asked, struct error *error)
             return error_set(error, STATUS_UNAVAILABLE, "tensord does not answer");
         connection_probe(&client->connection);
     } while (client_wait(client, &wait, CONNECTION_PATIENCE) != TENSORD_READY);
-    return !asked->error || error_set(error, (enum status)tensord_error_status(asked->error), "%s",
-                                      tensord_error_message(asked->error));
+    return !asked->error || api_error_unwrap(asked->error, error);
 }
 
 /* Gives how many slots the adapters have written. */

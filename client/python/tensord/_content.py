@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _dtypes, _tree
-from ._gpu import Order
+from ._gpu import Order, staged_copy
 from ._places import Place
 from ._shards import Shard, box_of, is_sharded, shards_of
 from ._tensors import is_tensor, place_of, plain
@@ -85,10 +85,7 @@ class Content:
             )
         identity = place.identity()
         if identity not in self._staged:
-            staging = place.staging(self._connection, dtype)
-            Order(self._connection, [place])
-            place.store(staging)
-            self._staged[identity] = staging.contiguous_view(), place
+            self._staged[identity] = staged_copy(self._connection, place, dtype), place
         return self._staged[identity][0]
 
     def _cast(self, dtype: int) -> int:

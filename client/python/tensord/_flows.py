@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from . import _dtypes, _native, _tree
 from ._devices import Device
 from ._files import File, open_output, store
-from ._gpu import Gpu, Order
+from ._gpu import Gpu, staged_copy
 from ._places import Serialised
 from ._plan import Wave, in_waves
 from ._promise import fail_readers
@@ -204,10 +204,7 @@ def _write(connection: Connection, stream: Op, key: str, tensor: Any) -> None:
         stream.write(key=key, view=view, stream=place.stream)
         return
     if view is None or place.on_gpus():
-        staging = place.staging(connection, place.dtype)
-        Order(connection, [place])
-        place.store(staging)
-        view = staging.contiguous_view()
+        view = staged_copy(connection, place, place.dtype)
     stream.write(key=key, view=view)
 
 

@@ -72,8 +72,9 @@ class Gpu(Host):
         if rows is None and staging.dtype == self.dtype and self.is_contiguous():
             return _whole(self), staging
         part = self if rows is None else self.row(0)
-        length, loops = part.in_address_order().runs()
-        ranges = ranges_of(part.in_address_order().address, length, loops or [(1, 0)])
+        ordered = part.in_address_order()
+        length, loops = ordered.runs()
+        ranges = ranges_of(ordered.address, length, loops or [(1, 0)])
         strides, first = _packed_like(part.shape, part.strides, _dtypes.size_of(self.dtype, ()))
         if rows is not None:
             shifts = [row * self.strides[0] for row in rows.tolist()]
@@ -90,6 +91,14 @@ def on_gpu(
 ) -> Host:
     """An empty tensor may have no address, and needs no GPU."""
     return addresses if 0 in addresses.shape else Gpu(addresses, stream, gpu, convert)
+
+
+def staged_copy(connection: Connection, place: Place, dtype: int) -> View:
+    """A contiguous copy in host memory, after the work that the place's streams have now."""
+    staging = place.staging(connection, dtype)
+    Order(connection, [place])
+    place.store(staging)
+    return staging.contiguous_view()
 
 
 def _packed_like(shape: Shape, strides: Sequence[int], size: int) -> tuple[list[int], int]:

@@ -168,7 +168,7 @@ static bool refuse(struct error *error, const char *what)
 
 static void read_text(ProtobufCBinaryData field, char *text, size_t capacity)
 {
-    snprintf(text, capacity, "%.*s", BYTES_FORMAT(utf8_cut(bytes_from_proto(field), capacity - 1)));
+    utf8_copy(text, capacity, bytes_from_proto(field));
 }
 
 static bool read_rail(const Pb__Rail *input, struct rail *rail, struct error *error)
